@@ -12,11 +12,12 @@ from tvm import te
 from adjoint.api import differentiate
 from adjoint.arguments import as_list, tensor_list
 from adjoint.graph import Graph
-from adjoint.ir.expr import INDEX, Expr, Tensor, is_float, numpy_dtype
+from adjoint.ir.evaluate import Array, shape_at
+from adjoint.ir.expr import INDEX, Tensor, is_float, numpy_dtype
 from adjoint.ir.from_te import producers_first
-from adjoint.ir.stage import Stage
+from adjoint.ir.integers import integer_ranges
 from adjoint.reverse import EdgeRule, Override
-from adjoint.running import Array, Runner, concrete_shape
+from adjoint.running import Runner
 
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 # Tried in turn until the output is finite, to stay inside the domains of log, asin and acosh.
@@ -158,7 +159,7 @@ class _Point:
             dims = zip(tensor.shape, array.shape, strict=False)
             self._sizes |= {extent: n for extent, n in dims if extent in self._sizes}
         for tensor, array in self._given.items():
-            if array.shape != (shape := concrete_shape(tensor, self._sizes)):
+            if array.shape != (shape := shape_at(tensor, self._sizes)):
                 raise ValueError(
                     f"the value of {tensor.name!r} has shape {array.shape}, not {shape}"
                 )
@@ -183,38 +184,16 @@ class _Point:
         return self._arguments[-1]
 
     def _draw(self, tensor: Tensor, bounds: tuple[float, float]) -> Array:
-        shape = concrete_shape(tensor, self._sizes)
+        shape = shape_at(tensor, self._sizes)
         if tensor in self._given:
             array = self._given[tensor]
         elif is_float(tensor.dtype):
             array = self.rng.uniform(*bounds, shape)
         else:
-            array = self.rng.integers(0, self._index_limit(tensor), shape)
+            array = self.rng.integers(
+                *integer_ranges([tensor], self._stages, self._sizes)[tensor], shape
+            )
         return np.asarray(array, numpy_dtype(tensor.dtype))
-
-    def _index_limit(self, tensor: Tensor) -> int:
-        """The shortest dimension that `tensor` indexes."""
-        if tensor.dtype == "bool":
-            return 2
-        reads = [read for s in self._stages if isinstance(s, Stage) for read in s.reads]
-        limits = [
-            extent
-            for read in reads
-            for index, extent in zip(
-                read.args, concrete_shape(read.value, self._sizes), strict=True
-            )
-            if _is_plain_read(index, tensor)
-        ]
-        if not limits:
-            raise ValueError(
-                f"cannot tell which integers {tensor.name!r} may hold: pass it in values"
-            )
-        return min(limits)
-
-
-def _is_plain_read(index: Expr, tensor: Tensor) -> bool:
-    read = index.args[0] if index.op == "cast" else index
-    return read.op == "load" and read.value is tensor
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """One differentiation's two views of the program: the caller's TE tensors, and stages."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -108,7 +108,7 @@ class Graph:
                 continue
             stage = self._stages[stack[-1]]
             assert isinstance(stage, Stage)
-            stage = _reading(stage, {t: self.reliable(t) for t in stage.inputs if t in exported})
+            stage = stage.reading({t: self.reliable(t) for t in stage.inputs if t in exported})
             if missing := [source for source in stage.inputs if source not in exported]:
                 stack += missing
                 continue
@@ -154,19 +154,6 @@ class Graph:
         for stage in self.stages(op):
             assert isinstance(stage, Stage)
             outputs = tuple(replace(tensor) for tensor in stage.outputs)
-            self.add_like(replace(_reading(stage, copies), outputs=outputs), stage, copies)
+            self.add_like(replace(stage.reading(copies), outputs=outputs), stage, copies)
         for original, copy in copies.items():
             self._reliable.setdefault(original, copy)
-
-
-def _reading(stage: Stage, sources: Mapping[Tensor, Tensor]) -> Stage:
-    """`stage` with some of the tensors that it reads exchanged."""
-    if all(sources.get(tensor, tensor) is tensor for tensor in stage.inputs):
-        return stage
-
-    def exchange(expr: Expr) -> Expr | None:
-        return (
-            sources[expr.value][expr.args] if expr.op == "load" and expr.value in sources else None
-        )
-
-    return stage.rewritten(lambda exprs: build.transform(exprs, exchange))

@@ -9,11 +9,11 @@ from adjoint.cotangent import Cotangent
 from adjoint.derivatives import first_operand_wins
 from adjoint.errors import NotDifferentiableError
 from adjoint.gather import Names
-from adjoint.gather.forms import row_major
 from adjoint.graph import Graph
 from adjoint.ir import build, reducers
 from adjoint.ir.build import eq, select
 from adjoint.ir.expr import INDEX, Expr, Tensor, const
+from adjoint.ir.index import row_major
 from adjoint.ir.reducers import Reducer
 from adjoint.ir.stage import Stage
 

@@ -1,7 +1,6 @@
 """Runs tensor expressions on NumPy arrays through plain, unscheduled TVM."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tvm
@@ -9,15 +8,9 @@ from tvm import te
 
 from adjoint import precision
 from adjoint.graph import Graph
-from adjoint.ir.evaluate import evaluate
-from adjoint.ir.expr import Expr, Tensor, is_float, numpy_dtype
+from adjoint.ir.evaluate import Array, shape_at
+from adjoint.ir.expr import Expr, is_float, numpy_dtype
 from adjoint.ir.stage import Stage
-
-Array = np.ndarray[Any, Any]
-
-
-def concrete_shape(tensor: Tensor, sizes: Mapping[Expr, int]) -> tuple[int, ...]:
-    return tuple(int(extent) for extent in evaluate(tensor.shape, sizes))
 
 
 class Runner:
@@ -51,7 +44,7 @@ class Runner:
         function = te.create_prim_func([*map(graph.export, sources + copies), *variables])
         self._function = tvm.compile(function, "llvm")
         self._sizes = [sizes[size] for size in variables.values()]
-        self._outputs = [tvm.runtime.empty(concrete_shape(t, sizes), t.dtype) for t in results]
+        self._outputs = [tvm.runtime.empty(shape_at(t, sizes), t.dtype) for t in results]
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """The outputs, as float64."""

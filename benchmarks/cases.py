@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tvm import te
 from unseen import UNSEEN
-from workloads import WORKLOADS, Ids, Shapes, Workload
+from workloads import WORKLOADS, Shapes, Workload
 
 import tuner
 
@@ -56,13 +56,7 @@ class Case:
         return BUILD / self.best_log.relative_to(ROOT)
 
     def forward(self) -> tuple[list[te.Tensor], te.Tensor]:
-        inputs = [
-            te.placeholder(spec.shape, "int64")
-            if isinstance(spec, Ids)
-            else te.placeholder(spec, self.dtype)
-            for spec in self.shapes
-        ]
-        return inputs, self.workload.forward(*inputs)
+        return self.workload.applied(self.shapes, self.dtype)
 
     def step(self) -> tuple[list[te.Tensor], list[te.Tensor]]:
         return tuner.training_step(*self.forward())

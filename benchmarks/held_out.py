@@ -13,7 +13,7 @@ KERNELS = {
     "matmul": 1,
     "conv3x3": 1,
     "depthwise_conv": 0,
-    "layer_norm": 0,
+    "band_scores": 1,
 }
 
 

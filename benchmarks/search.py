@@ -16,9 +16,10 @@ from scipy.stats import spearmanr
 
 import tuner
 from schedules.task import Config
-from tuner.model import CostModel, Group, logged_groups
+from tuner.model import CostModel, Group
 from tuner.records import canonical
 from tuner.search import KernelSearch
+from tuner.training import logged_groups
 
 SEEDS = range(5)
 BATCH = 6

@@ -33,15 +33,18 @@ class Workload:
     large: Shapes = ()
     cuda: Shapes = ()
 
-    def step(self, shapes: Shapes | None = None) -> tuple[list[te.Tensor], list[te.Tensor]]:
-        """A training step: (inputs and head, output and the gradient of each float input)."""
+    def applied(self, shapes: Shapes, dtype: str = "float32") -> tuple[list[te.Tensor], te.Tensor]:
         inputs = [
             te.placeholder(spec.shape, "int64", f"x{n}")
             if isinstance(spec, Ids)
-            else te.placeholder(spec, name=f"x{n}")
-            for n, spec in enumerate(shapes or self.cpu)
+            else te.placeholder(spec, dtype, f"x{n}")
+            for n, spec in enumerate(shapes)
         ]
-        return tuner.training_step(inputs, self.forward(*inputs))
+        return inputs, self.forward(*inputs)
+
+    def step(self, shapes: Shapes | None = None) -> tuple[list[te.Tensor], list[te.Tensor]]:
+        """A training step: (inputs and head, output and the gradient of each float input)."""
+        return tuner.training_step(*self.applied(shapes or self.cpu))
 
 
 def gauss_matvec(x: te.Tensor, y: te.Tensor, b: te.Tensor) -> te.Tensor:

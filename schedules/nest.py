@@ -114,10 +114,7 @@ class Nest:
 @functools.lru_cache(maxsize=4096)
 def offset(access: Expr) -> Expr:
     """The position of a load in its tensor's row-major storage."""
-    flat = const(0)
-    for position, extent in zip(access.args, access.value.shape, strict=True):
-        flat = index.multiply(flat, extent) + position
-    return flat
+    return index.row_major(access.args, access.value.shape)
 
 
 def element_count(extents: Sequence[Expr]) -> Expr:

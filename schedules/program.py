@@ -14,6 +14,7 @@ from adjoint.ir import index
 from adjoint.ir.expr import TRUE, Expr, Tensor, axis, walk
 from adjoint.ir.from_te import Importer, producers_first
 from adjoint.ir.stage import Opaque, Stage
+from adjoint.ir.to_te import extern_like
 from schedules.fingerprint import fingerprint
 
 
@@ -127,12 +128,11 @@ def _detach(stage: Stage | Opaque, given: list[Tensor]) -> Stage | Opaque:
     )
     if isinstance(stage, Stage):
         return replace(stage, outputs=outputs)
-    op = stage.op
-    fresh = [te.placeholder(t.shape, t.dtype, f"x{n}") for n, t in enumerate(op.input_tensors)]
     # input_tensors may repeat a tensor; each occurrence has a buffer of its own.
-    buffers = op.input_placeholders, op.output_placeholders
-    twin = te._ffi_api.ExternOp("opaque", "", None, fresh, *buffers, op.body)
-    results = [twin.output(n) for n in range(op.num_outputs)]
+    fresh = [
+        te.placeholder(t.shape, t.dtype, f"x{n}") for n, t in enumerate(stage.op.input_tensors)
+    ]
+    results = extern_like(stage.op, "opaque", fresh)
     return Opaque(outputs, stage.inputs, te.create_prim_func([*fresh, *results]))
 
 

@@ -17,6 +17,13 @@ class ConfigError(ValueError):
     """A config that does not describe a schedule of this task."""
 
 
+def positive(number: Any) -> int:
+    """A count read from a config."""
+    if not isinstance(number, int) or number < 1:
+        raise ValueError(f"{number!r} is not a positive integer")
+    return number
+
+
 class Task(abc.ABC):
     """Equal keys mean equal kernels up to names, so one config serves them all."""
 

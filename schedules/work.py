@@ -40,6 +40,17 @@ _COSTS = dict.fromkeys([*INTRINSICS, "foreign"], LIBRARY_CALL) | {
     "sin": 40.0,
     "cos": 40.0,
     "pow": 100.0,
+    "tan": 80.0,
+    "atan": 32.0,
+    "atan2": 38.0,
+    "asin": 44.0,
+    "acos": 48.0,
+    "hypot": 44.0,
+    "sinh": 36.0,
+    "cosh": 27.0,
+    "asinh": 66.0,
+    "acosh": 58.0,
+    "atanh": 52.0,
 }
 
 

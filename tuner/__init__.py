@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from tuner.exports import export
     from tuner.kernel import Kernel
     from tuner.logfile import read_log
-    from tuner.model import train_model
-    from tuner.operators import training_step
-    from tuner.report import plot, show, summarize
+    from tuner.plots import plot
+    from tuner.report import show
     from tuner.saved import load
     from tuner.session import tune
+    from tuner.steps import training_step
+    from tuner.summaries import summarize
+    from tuner.training import train_model
 
 __all__ = [
     "HardwareError",
@@ -46,12 +48,12 @@ _HOMES = {
     "compile": "compiler",
     "export": "exports",
     "load": "saved",
-    "plot": "report",
+    "plot": "plots",
     "read_log": "logfile",
     "show": "report",
-    "summarize": "report",
-    "train_model": "model",
-    "training_step": "operators",
+    "summarize": "summaries",
+    "train_model": "training",
+    "training_step": "steps",
     "tune": "session",
 }
 

@@ -139,6 +139,10 @@ class TorchKind(Kind):
         aligned = array.is_cpu or array.data_ptr() % ALIGNMENT == 0
         return bool(aligned and array.is_contiguous() and not array.is_neg())
 
+    def overlap(self, a: Any, b: Any) -> bool:
+        distance = a.data_ptr() - b.data_ptr()
+        return bool(-a.nbytes < distance < b.nbytes)
+
     def deliver(self, result: Any, out: Any) -> None:
         if result is out:  # autograd must learn that a tensor it saved has changed
             self._torch.autograd.graph.increment_version(out)

@@ -6,12 +6,13 @@ from typing import Any
 
 import tvm
 
+from adjoint.ir.evaluate import Array
 from schedules import Program
 from tuner import timing
 from tuner.compiler import compile, sizes_of
 from tuner.kernel import Kernel
 from tuner.logfile import Logs
-from tuner.samples import Array, draw_inputs
+from tuner.samples import draw_inputs
 
 
 def sample_inputs(

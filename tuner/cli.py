@@ -87,10 +87,10 @@ def _load(
         sys.modules["torch"] = None  # type: ignore[assignment]
         importlib.import_module("tvm")
         del sys.modules["torch"]
-    from tuner.operators import load_operator, training_step
+    from tuner.operators import load_operator
 
     tensors = load_operator(operator, shapes, dtype, small)
-    return training_step(*tensors) if step else tensors
+    return tuner.training_step(*tensors) if step else tensors
 
 
 def _print_json(result: Any) -> None:
@@ -126,7 +126,7 @@ def check(operator: str, shapes: Sequence[str], order: int, seed: int, as_json: 
     """Check an operator's gradients against finite differences."""
     inputs, outputs = _load(operator, shapes, "float64", step=False, small=True)
     import adjoint
-    from tuner.operators import floats_of
+    from tuner.steps import floats_of
 
     try:
         report = adjoint.check_gradients(floats_of(outputs), inputs, order=order, seed=seed)

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Sequence
 import ml_dtypes
 import numpy as np
 
+from adjoint.ir.evaluate import Array
 from adjoint.ir.expr import is_float, numpy_dtype
 from tuner import buffers
-from tuner.samples import Array, thinned
+from tuner.samples import thinned
 
 _CHUNK = 1 << 16
 

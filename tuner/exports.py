@@ -9,13 +9,14 @@ from tuner.files import PathLike, replacing
 from tuner.history import History, ranking
 from tuner.logfile import Logs, encode, paths_of, read_log
 from tuner.records import KernelRecord, Measured, ProgramRecord, Record, StepRecord, canonical
-from tuner.report import grouped
+from tuner.summaries import grouped
 
 if TYPE_CHECKING:
     from schedules import Machine, Program
     from tuner.history import Choice
 
 FORMATS = ("merged", "best", "csv", "tvmscript", "source", "metaschedule")
+_COLUMNS = "kind name program kernel summary device target sizes date seconds failure fusion config"
 
 
 def export(
@@ -66,37 +67,23 @@ def _best(records: Sequence[Record]) -> list[Record]:
 
 def _write_csv(records: Sequence[Record], path: Path) -> None:
     names = {r.program: r.name for r in records if isinstance(r, ProgramRecord)}
-    columns = (
-        "kind name program kernel summary device target sizes date seconds failure fusion config"
-    )
     with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(columns.split())
-        for r in records:
-            if isinstance(r, KernelRecord):
-                kind, kernel, summary, failure, config = (
-                    "kernel",
-                    r.kernel,
-                    r.summary,
-                    r.failure,
-                    r.config,
-                )
-            elif isinstance(r, StepRecord):
-                kind, kernel, summary, failure, config = "step", "", "", None, r.configs
-            else:
-                continue
-            row: list[Any] = [
-                kind,
-                names.get(r.program, ""),
-                r.program,
-                kernel,
-                summary,
-                r.device,
-                r.target,
-                r.sizes,
-            ]
-            row += [r.date, r.seconds if r.times else "", str(failure or ""), r.fusion, config]
-            writer.writerow(map(_cell, row))
+        writer = csv.DictWriter(file, _COLUMNS.split())
+        writer.writeheader()
+        for record in records:
+            if isinstance(record, Measured):
+                row = _row(record) | {"name": names.get(record.program, "")}
+                writer.writerow({column: _cell(value) for column, value in row.items()})
+
+
+def _row(record: KernelRecord | StepRecord) -> dict[str, Any]:
+    shared = "program", "device", "target", "sizes", "date", "fusion"
+    row = {column: getattr(record, column) for column in shared}
+    row["seconds"] = record.seconds if record.times else ""
+    if isinstance(record, StepRecord):
+        return row | {"kind": "step", "config": record.configs}
+    row |= {"kind": "kernel", "kernel": record.kernel, "summary": record.summary}
+    return row | {"failure": str(record.failure or ""), "config": record.config}
 
 
 def _cell(value: Any) -> str:

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from adjoint.ir.evaluate import evaluate
+from adjoint.ir.evaluate import Array, evaluate, shape_at
 from adjoint.ir.expr import Expr, Tensor, numpy_dtype, walk
 from adjoint.ir.reducers import Reducer, operands
-from adjoint.ir.stage import Stage
-from tuner.samples import Array, Stages, shape_at
+from adjoint.ir.stage import Stage, Stages
 
 
 class TooCostly(Exception):

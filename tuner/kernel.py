@@ -48,7 +48,7 @@ class _Binding(NamedTuple):
     kinds: list[Kind]
     converters: list[Callable[[Any], Any]]
     allocators: list[Callable[[], Any]]
-    convert_result: Callable[[Any], Any]
+    convert_result: Callable[[Any], Any] | None  # if compiled code cannot take a fresh one as it is
     scalars: list[int]
     launch: Callable[..., None]
 
@@ -113,7 +113,7 @@ class Kernel:
         results = [allocate() for allocate in binding.allocators]
         binding.launch(
             *[convert(a) for convert, a in zip(binding.converters, arrays)],  # noqa: B905
-            *map(binding.convert_result, results),
+            *(map(binding.convert_result, results) if binding.convert_result else results),
             *binding.scalars,
         )
         return tuple(results)
@@ -172,7 +172,7 @@ class Kernel:
                 each.allocator(output.shape_at(sizes), output.dtype, where)
                 for output, (each, where) in zip(signature.outputs, models, strict=True)
             ],
-            kind.argument,
+            kind.argument if kind is NUMPY else None,
             [value_of(scalar, sizes) for scalar in signature.scalars],
             launch if on_gpu or empties or threaded else function,
         )

@@ -8,6 +8,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from adjoint.ir.evaluate import Array
 from schedules import Machine, Plan, build
 from schedules.task import Task
 from tuner import affinity, cache, graphs, hardware, locks, timing
@@ -17,7 +18,6 @@ from tuner.history import Choice
 from tuner.messages import Describe, Hardware, Job, Phase, Race, Reply, Request, Trial
 from tuner.records import Config, Failure, canonical
 from tuner.reference import Case, Reference
-from tuner.samples import Array
 from tuner.signature import Signature, value_of
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from tuner.errors import TuningError
 from tuner.history import Choice, Sizes
 from tuner.records import Failure
 
@@ -57,6 +58,15 @@ class Reply:
     hardware: Hardware | None = None
     failure: Failure | None = None
     phase: str = ""  # where the failure happened
+
+    def as_fatal_error(self) -> TuningError:
+        """For a failure that no other candidate would escape."""
+        if self.phase == "start":
+            return TuningError(f"a worker could not start ({self.failure})")
+        return TuningError(
+            f"the default schedule failed, so nothing can be checked ({self.failure}). "
+            "If the operator needs particular inputs, pass them as `examples`"
+        )
 
 
 @dataclass(frozen=True)

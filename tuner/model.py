@@ -7,7 +7,6 @@ Each kernel's mean departure is left out of the target, as it does not affect th
 import functools
 import math
 import random
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +15,10 @@ from typing import Any, Protocol
 import numpy as np
 import xgboost
 
-from schedules import Machine
-from schedules.task import ConfigError, Task
-from tuner import graphs
-from tuner.compiler import plan_for
+from adjoint.ir.evaluate import Array
+from schedules.task import ConfigError
 from tuner.files import PathLike, replacing
-from tuner.logfile import Logs, read_log
-from tuner.records import Config, KernelRecord, ProgramRecord, canonical
-from tuner.samples import Array
+from tuner.records import Config, canonical
 
 MODELS = Path(__file__).parent / "models"
 _COMMON = {"nthread": 1, "base_score": 0.0, "verbosity": 0}
@@ -102,6 +97,13 @@ class CostModel:
         return prior
 
 
+def ship(groups: Sequence[Group], kind: str, path: PathLike | None) -> None:
+    """Trains a model for any operator. Without a `path`, it replaces the shipped one."""
+    with replacing(path or MODELS / f"{kind}.ubj") as draft:
+        draft.write_bytes(_train(groups, CostModel(), _SHIPPED, 200).save_raw("ubj"))
+    _shipped_model.cache_clear()
+
+
 @functools.cache
 def _shipped_model(kind: str) -> Any:
     path = MODELS / f"{kind}.ubj"
@@ -124,9 +126,8 @@ def _train(groups: Sequence[Group], base: CostModel, settings: dict[str, Any], r
     for group in groups:
         seconds = np.array([seconds for _, seconds in group])
         departure = np.log(seconds) - base._prior([candidate for candidate, _ in group])
-        weights.append(
-            np.maximum(seconds.min() / seconds, 0.1)
-        )  # the order of the best matters most
+        # The order of the best matters most.
+        weights.append(np.maximum(seconds.min() / seconds, 0.1))
         targets.append(departure - np.average(departure, weights=weights[-1]))
     names = sorted({name for candidate in candidates for name in candidate.features})
     data = xgboost.DMatrix(
@@ -138,42 +139,3 @@ def _train(groups: Sequence[Group], base: CostModel, settings: dict[str, Any], r
     booster = xgboost.train(settings, data, rounds)
     booster.set_attr(features="\n".join(names))
     return booster
-
-
-def logged_groups(logs: Logs, kind: str) -> list[tuple[Task, Group]]:
-    """Each kernel's trials that still apply, with features computed anew."""
-    records = read_log(logs)
-    programs = {r.program: r.graph for r in records if isinstance(r, ProgramRecord)}
-    trials: dict[Any, list[KernelRecord]] = defaultdict(list)
-    for record in records:
-        if isinstance(record, KernelRecord) and record.times and record.program in programs:
-            trials[record.kernel, record.sizes, record.device, canonical(record.target)].append(
-                record
-            )
-    groups: list[tuple[Task, Group]] = []
-    for first, *rest in trials.values():
-        if (machine := Machine.of(first.target)).kind != kind:
-            continue
-        try:
-            plan = plan_for(
-                graphs.restore(programs[first.program]), machine, first.sizes, first.fusion
-            )
-        except ConfigError:
-            continue
-        if task := next((task for task in plan.tasks if task.key == first.kernel), None):
-            pairs = [(Candidate.of(task, r.config), r.seconds) for r in (first, *rest)]
-            groups.append(
-                (task, [(candidate, seconds) for candidate, seconds in pairs if candidate])
-            )
-    return groups
-
-
-def train_model(logs: Logs, kind: str = "cpu", path: PathLike | None = None) -> int:
-    """Replaces the shipped model of `kind`, or writes to `path`. Gives the trials used."""
-    groups = [group for _, group in logged_groups(logs, kind) if len(group) > 2]
-    if not groups:
-        raise ValueError(f"the logs have no {kind} kernel with three or more valid trials")
-    with replacing(path or MODELS / f"{kind}.ubj") as draft:
-        draft.write_bytes(_train(groups, CostModel(), _SHIPPED, 200).save_raw("ubj"))
-    _shipped_model.cache_clear()
-    return sum(map(len, groups))

@@ -127,10 +127,8 @@ class Pool:
                 raise TuningError("every worker of the cluster was lost")
             while idle and time.monotonic() < deadline and (request := next(waiting, None)):
                 slot = idle.pop()
-                busy[self._threads.submit(slot.call, request, deadline - time.monotonic())] = (
-                    slot,
-                    request,
-                )
+                future = self._threads.submit(slot.call, request, deadline - time.monotonic())
+                busy[future] = slot, request
             if not busy:
                 return
             for future in wait(busy, return_when=FIRST_COMPLETED).done:

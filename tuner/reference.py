@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from adjoint.ir.evaluate import Array, shape_at
 from adjoint.ir.expr import Tensor, numpy_dtype, walk
 from adjoint.ir.stage import Stage
 from schedules import Plan, Program
@@ -14,7 +15,7 @@ from schedules.task import Task
 from tuner.expected import Expected, nudged, rounding_of
 from tuner.interpreter import Interpreter, TooCostly
 from tuner.messages import Job
-from tuner.samples import Array, draw_inputs, shape_at
+from tuner.samples import draw_inputs
 
 Values = dict[Tensor, Array]
 RunDefault = Callable[[Plan, Task, list[Array], list[Array]], None]

@@ -1,4 +1,4 @@
-"""One tuning run: the search, then a final between whole programs, all within a budget."""
+"""One tuning run: measures what the strategy proposes within a budget, and logs it."""
 
 import datetime
 import math
@@ -12,10 +12,12 @@ from typing import Any
 
 from schedules import Machine, Program
 from tuner import logfile
+from tuner.budget import Budget
 from tuner.compiler import configs_of, kernel_for, resolve
 from tuner.errors import TuningError
+from tuner.final import hold_final
 from tuner.history import Choice, History, Sizes
-from tuner.messages import Job, Race, Reply, Trial
+from tuner.messages import Job, Reply, Trial
 from tuner.pool import Pool
 from tuner.records import (
     FORMAT,
@@ -29,7 +31,6 @@ from tuner.records import (
 from tuner.signature import Signature
 
 _PATIENCE = 8  # failures in a row, from the start, before giving up
-_MARGIN = 1.02  # what a finalist must gain over the default, so that noise never picks a slower one
 
 
 @dataclass
@@ -43,16 +44,6 @@ class Outcome:
     wall_seconds: float = 0.0
     default_seconds: float | None = None
     tuned_seconds: float | None = None
-
-
-@dataclass(frozen=True)
-class Budget:
-    start: float
-    end: float
-    trials: float
-
-    def left(self) -> float:
-        return self.end - time.monotonic()
 
 
 @dataclass
@@ -100,10 +91,8 @@ class Run:
             self._final(build_seconds)
         history = self._history()
         if step := history.best_step(self.program.key, self.job.sizes):
-            self.outcome.default_seconds, self.outcome.tuned_seconds = (
-                step.default_seconds,
-                step.seconds,
-            )
+            self.outcome.default_seconds = step.default_seconds
+            self.outcome.tuned_seconds = step.seconds
         return history.choice(self.program.key, self.job.sizes)
 
     def _history(self) -> History:
@@ -176,7 +165,7 @@ class Run:
         if reply.phase == "start" or (
             reply.phase == "reference" and trial.choice.fusion == self._strategy.plans[0].fusion
         ):
-            raise _unusable(reply)
+            raise reply.as_fatal_error()
         record = KernelRecord(
             **self._context(trial.choice),
             times=reply.times[0] if reply.times else [],
@@ -197,46 +186,24 @@ class Run:
         self.report()
 
     def _final(self, build_seconds: float) -> None:
-        """Builds and checks the finalists as whole programs, and logs the winner of a race."""
-        default, *entrants = self._strategy.default(), *self._strategy.finalists()
+        entrants = self._strategy.finalists()
         if step := self._history().best_step(self.program.key, self.job.sizes):
-            plan, origins = resolve(
-                self.program, self.machine, Choice(step.sizes, step.fusion, step.configs)
-            )
+            earlier = Choice(step.sizes, step.fusion, step.configs)
+            plan, origins = resolve(self.program, self.machine, earlier)
             entrants.insert(1, Choice(step.sizes, plan.fusion, configs_of(origins)))
-        lineup = [c for n, c in enumerate(entrants) if c != default and c not in entrants[:n]]
-        lineup.insert(1, default)
-
-        def checks() -> Iterator[Trial]:
-            for position, choice in enumerate(lineup):
-                if position < 2 or self.budget.left() > 1.5 * build_seconds + 0.5:
-                    yield Trial(choice, best=1e-9)  # the race does the timing
-
-        passed: list[tuple[Choice, list[float]]] = []
-        for trial, reply in self.pool.run(checks(), self.budget.end):
-            if reply.failure is None:
-                passed.insert(
-                    0 if trial.choice == default else len(passed), (trial.choice, reply.times[0])
+        default, failures = self._strategy.default(), self.outcome.failures
+        if verdict := hold_final(
+            default, entrants, self.pool, self.budget, build_seconds, failures
+        ):
+            winner, times, default_times = verdict
+            self._write(
+                StepRecord(
+                    **self._context(winner),
+                    times=times,
+                    configs=winner.configs,
+                    default_times=default_times,
                 )
-            elif trial.choice == default and reply.failure.kind != "lost":
-                raise _unusable(reply)
-            else:
-                self.outcome.failures[reply.failure.kind] += 1
-        if passed and passed[0][0] == default:
-            self._race([choice for choice, _ in passed], [times for _, times in passed])
-
-    def _race(self, choices: list[Choice], rows: list[list[float]]) -> None:
-        """`rows` are the brief times of the checks, which decide if the race is cut short."""
-        race = Race(choices, max(min(0.2 * len(choices), self.budget.left() - 0.2), 0.02))
-        grace = 0.05 * (self.budget.end - self.budget.start)
-        for _, reply in self.pool.run([race], self.budget.end + grace):
-            rows = reply.times or rows
-        scores = [statistics.median(row) * (_MARGIN if n else 1) for n, row in enumerate(rows)]
-        choice, times = choices[winner := scores.index(min(scores))], rows[winner]
-        context = self._context(choice)
-        self._write(
-            StepRecord(**context, times=times, configs=choice.configs, default_times=rows[0])
-        )
+            )
 
     def _context(self, choice: Choice) -> dict[str, Any]:
         return {
@@ -260,12 +227,3 @@ def _commonest(failures: Sequence[Failure]) -> str:
     ((kind, count),) = Counter(failure.kind for failure in failures).most_common(1)
     ((example, _),) = Counter(f for f in failures if f.kind == kind).most_common(1)
     return f"the commonest cause ({count} of {len(failures)}) was {example}"
-
-
-def _unusable(reply: Reply) -> TuningError:
-    if reply.phase == "start":
-        return TuningError(f"a worker could not start ({reply.failure})")
-    return TuningError(
-        f"the default schedule failed, so nothing can be checked ({reply.failure}). "
-        "If the operator needs particular inputs, pass them as `examples`"
-    )

@@ -14,16 +14,15 @@ from schedules import Machine, Program
 from schedules.machine import available_cores
 from tuner import graphs, hardware, logfile
 from tuner.arrays import to_numpy
+from tuner.budget import Budget
 from tuner.compiler import kernel_for, sizes_of
 from tuner.files import PathLike
 from tuner.history import Sizes
 from tuner.kernel import Kernel
 from tuner.messages import Job
 from tuner.pool import Pool, Worker
-from tuner.records import (
-    Record,
-)
-from tuner.run import Budget, Outcome, Run
+from tuner.records import Record
+from tuner.run import Outcome, Run
 from tuner.signature import Signature
 
 DEFAULT_TRIALS = 64

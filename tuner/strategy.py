@@ -104,12 +104,11 @@ class Strategy:
         while priorities := self._priorities(progress):
             shares: Counter[str] = Counter()
             for _ in range(size):
-                shares[
-                    max(
-                        priorities,
-                        key=lambda k: priorities[k] / (1 + self.searches[k].attempts + shares[k]),
-                    )
-                ] += 1
+                worth = {
+                    key: gain / (1 + self.searches[key].attempts + shares[key])
+                    for key, gain in priorities.items()
+                }
+                shares[max(worth, key=worth.__getitem__)] += 1
             offers = [
                 [
                     (key, Choice(self._sizes, self._homes[key].fusion, {key: config}))

@@ -7,6 +7,8 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
+from tuner import locks
+
 
 def _exit_with(parent: int) -> None:
     """Even a parent that is killed, while a candidate hangs, must leave no worker behind."""
@@ -20,9 +22,10 @@ def main() -> None:
     threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
     sys.modules["torch"] = None  # type: ignore[assignment]  # TVM would spend seconds importing it
 
-    from tuner.measure import Bench
-    from tuner.messages import Phase, Reply
-    from tuner.records import Failure
+    with locks.hold("cpu", alone=False):  # importing TVM would disturb another worker's timing
+        from tuner.measure import Bench
+        from tuner.messages import Phase, Reply
+        from tuner.records import Failure
 
     connection, phase = Connection(descriptor), "start"
 

@@ -111,18 +111,11 @@ def affine_cases(indices: Sequence[Expr], mask: Expr) -> Iterator[tuple[Sequence
             yield from affine_cases(build.substitute_all(indices, {branch: value}), narrower)
 
 
-def row_major(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
-    offset = const(0)
-    for position, extent in zip(indices, shape, strict=True):
-        offset = offset * extent + position
-    return offset
-
-
 def reshape_offset(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr | None:
     """The read's offset in memory, if the divisions in its indices cancel there."""
     if not any(map(is_division, walk(indices))) or not all(map(is_quasi_affine, indices)):
         return None
-    offset = row_major(indices, shape)
+    offset = index.row_major(indices, shape)
     for rule in (_as_quotient, _as_single_quotient):
         offset = _rewritten(offset, rule)
     return None if any(map(is_division, walk([offset]))) else offset

@@ -27,8 +27,8 @@ def _equations(targets: Sequence[Expr], indices: Sequence[Expr], optimize: bool)
     shape = [target.extent for target in targets]
     targets = [const(0) if target.extent.equals(1) else target for target in targets]
     if optimize and (offset := forms.reshape_offset(indices, shape)) is not None:
-        size = forms.row_major([extent - 1 for extent in shape], shape) + 1
-        return [Equation(offset, forms.row_major(targets, shape), size)]
+        size = index.row_major([extent - 1 for extent in shape], shape) + 1
+        return [Equation(offset, index.row_major(targets, shape), size)]
     return [Equation(*dimension) for dimension in zip(indices, targets, shape, strict=True)]
 
 

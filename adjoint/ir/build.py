@@ -359,3 +359,16 @@ def substitute_all(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> 
 
 def substitute(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     return substitute_all([expr], replacements)[0]
+
+
+def redirect(roots: Sequence[Expr], names: Mapping[Tensor, Tensor]) -> list[Expr]:
+    """`roots` reading other tensors at the same indices."""
+
+    def rule(expr: Expr) -> Expr | None:
+        return (
+            load(names[expr.value], expr.args)
+            if expr.op == "load" and expr.value in names
+            else None
+        )
+
+    return transform(roots, rule)

@@ -6,9 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from adjoint.ir.expr import Expr, Tensor, is_float, numpy_dtype, walk
 from adjoint.ir.numeric import FUNCTIONS
+
+Array = NDArray[Any]
 
 _MOST_POINTS = 2**22
 
@@ -27,6 +30,10 @@ def evaluate(
             dtype = floats if floats and is_float(expr.dtype) else numpy_dtype(expr.dtype)
             values[expr] = np.asarray(value).astype(dtype, copy=False)
     return [values[root] for root in roots]
+
+
+def shape_at(tensor: Tensor, sizes: Mapping[Expr, int]) -> tuple[int, ...]:
+    return tuple(max(int(extent), 0) for extent in evaluate(tensor.shape, sizes))
 
 
 def can_tabulate(expr: Expr) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from adjoint.ir.expr import FALSE, INDEX, TRUE, Expr, const, node
 
@@ -189,6 +189,21 @@ def _cancel(product: list[Expr], divisors: list[Expr]) -> list[Expr] | None:
             return None
         product.remove(divisor)
     return product
+
+
+def row_major(indices: Sequence[Expr], shape: Sequence[Expr | int]) -> Expr:
+    flat = const(0)
+    for position, extent in zip(indices, shape, strict=True):
+        flat = flat * extent + position
+    return flat
+
+
+def unravel(flat: Expr, shape: Sequence[Expr]) -> list[Expr]:
+    """The inverse of `row_major`. An offset past the end gives a first index past its end."""
+    inner: list[Expr] = []
+    for extent in reversed(shape[1:]):
+        flat, inner = flat // extent, [flat % extent, *inner]
+    return [flat, *inner] if shape else []
 
 
 def extreme(index: Expr, upper: bool) -> Expr:

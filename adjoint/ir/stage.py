@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from adjoint.ir import build
 from adjoint.ir.expr import TRUE, Expr, Tensor, loads
 from adjoint.ir.reducers import Reducer
 
@@ -43,6 +44,12 @@ class Stage:
         where, *values = rewrite(self.exprs)
         return replace(self, where=where, values=tuple(values))
 
+    def reading(self, names: Mapping[Tensor, Tensor]) -> Stage:
+        """This stage with some of the tensors that it reads exchanged."""
+        if all(names.get(tensor, tensor) is tensor for tensor in self.inputs):
+            return self
+        return self.rewritten(lambda exprs: build.redirect(exprs, names))
+
 
 @dataclass(frozen=True, eq=False)
 class Opaque:
@@ -51,3 +58,6 @@ class Opaque:
     outputs: tuple[Tensor, ...]
     inputs: tuple[Tensor, ...]
     op: Any
+
+
+Stages = Sequence[Stage | Opaque]

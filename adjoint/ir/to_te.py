@@ -13,7 +13,7 @@ from adjoint.ir.expr import INDEX, Expr, walk
 from adjoint.ir.from_te import Importer
 from adjoint.ir.reducers import Reducer
 from adjoint.ir.sharing import with_lets
-from adjoint.ir.stage import Stage
+from adjoint.ir.stage import Opaque, Stage
 
 _INT32_LIMIT = 2**31
 # Index operations that mean the same in int32 and int64, as long as nothing overflows.
@@ -29,8 +29,18 @@ class Exporter:
         self._importer = importer
         self._combiners: dict[Reducer, Any] = {}
 
-    def stage(self, stage: Stage, tag: str = "") -> list[te.Tensor]:
+    def stage(self, stage: Stage | Opaque, tag: str = "") -> list[te.Tensor]:
         """The outputs of `stage`. The importer must know every tensor that it reads."""
+        if isinstance(stage, Opaque):
+            sources = [self._importer.te_tensors[tensor] for tensor in stage.inputs]
+            outputs = extern_like(stage.op, stage.op.name, sources)
+        else:
+            outputs = self._computed(stage, tag)
+        for output, tensor in zip(outputs, stage.outputs, strict=True):
+            self._importer.bind(output, tensor)
+        return outputs
+
+    def _computed(self, stage: Stage, tag: str) -> list[te.Tensor]:
         volume = math.prod(a.extent.value for a in stage.axes if a.extent.is_const)
         scope: Scope = {}
         axes = [
@@ -42,10 +52,7 @@ class Exporter:
         else:
             body = self._reduction(stage, stage.reducer, scope)
         op = te._ffi_api.ComputeOp(stage.outputs[0].name, tag, {}, axes, body)
-        outputs = [op.output(n) for n in range(len(body))]
-        for output, tensor in zip(outputs, stage.outputs, strict=True):
-            self._importer.bind(output, tensor)
-        return outputs
+        return [op.output(n) for n in range(len(body))]
 
     def _reduction(self, stage: Stage, reducer: Reducer, scope: Scope) -> list[Any]:
         # TVM ignores a Reduce's condition, and never writes the output of an empty one.
@@ -127,6 +134,13 @@ class Exporter:
                 return to_tir.operation(expr, _unify(args, _needs_int64(expr)), expr.dtype)
         exact = [_as(arg, source.dtype) for arg, source in zip(args, expr.args, strict=True)]
         return to_tir.operation(expr, exact, expr.dtype)
+
+
+def extern_like(op: Any, name: str, inputs: Sequence[te.Tensor]) -> list[te.Tensor]:
+    """The outputs of an extern operator's body on other inputs."""
+    buffers = op.input_placeholders, op.output_placeholders
+    twin = te._ffi_api.ExternOp(name, "", None, inputs, *buffers, op.body)
+    return [twin.output(n) for n in range(op.num_outputs)]
 
 
 def _constant(value: float, dtype: str) -> Any:

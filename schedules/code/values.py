@@ -10,9 +10,11 @@ from tvm import tirx
 
 from adjoint.ir import build, index, to_tir
 from adjoint.ir.expr import INDEX, TRUE, Expr, Tensor, const, is_float, node, numpy_dtype, walk
+from schedules.code.buffers import allocation, declare_buffer
 from schedules.code.statements import lane_of
 
 _INT32_LIMIT = 2**31 - 1
+ZERO, ONE = tirx.IntImm(INDEX, 0), tirx.IntImm(INDEX, 1)
 _STORAGE = {"bool": "int8", "bfloat16": "uint16"}
 
 
@@ -122,6 +124,12 @@ class ValueEmitter:
         var = tirx.Var("v", str(value.ty))
         self.statements.append(tirx.Bind(var, value))
         return var
+
+    def in_register(self, value: Any) -> Any:
+        """Unlike a `Bind`, this hides `value` from TVM, which would analyse it at every use."""
+        register = declare_buffer("v", [ONE], str(value.ty), "local")
+        self.statements += [allocation(register), tirx.BufferStore(register, value, [ZERO])]
+        return tirx.BufferLoad(register, [ZERO])
 
     def width(self, *exprs: Expr) -> str:
         """The integer type in which to compute with `exprs`."""

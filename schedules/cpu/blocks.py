@@ -15,7 +15,6 @@ from schedules.cpu.profile import Profile, natural_lanes
 from schedules.cpu.steps import Step, StepBuilder, Steps
 from schedules.cpu.tiles import tiled
 from schedules.fusion.axes import split_divided
-from schedules.fusion.simplify import redirect
 from schedules.machine import Machine
 from schedules.nest import Nest, Rewrite, element_count
 
@@ -45,7 +44,7 @@ class _Lowering:
     def depth(self, depth: int, steps: Steps, facts: Expr) -> Statement:
         scratch = [tensor for tensor, home in steps.scratch.items() if home == depth]
         shrunk = {tensor: self._shrunk(tensor, depth, steps) for tensor in scratch}
-        steps = _rewritten(steps, depth, lambda exprs: redirect(exprs, shrunk), shrunk)
+        steps = _rewritten(steps, depth, lambda exprs: build.redirect(exprs, shrunk), shrunk)
         body = [s for step in steps.before[depth] for s in self._run(step, depth, facts)]
         if depth < len(self._levels):
             body += (
@@ -60,9 +59,10 @@ class _Lowering:
         if not any(self.chunk in t.vars for s in steps.before[-1] for t in s.nest.targets):
             return [Grid(counters, body)]
         # A fixed share of the blocks for each private copy gives the same bits on every run.
-        unit = rest = axis("unit", self._units)
-        for counter in reversed(counters):
-            body, rest = [Let(counter, rest % counter.extent, body)], rest // counter.extent
+        unit = axis("unit", self._units)
+        values = index.unravel(unit, [counter.extent for counter in counters])
+        for counter, value in reversed(list(zip(counters, values, strict=True))):
+            body = [Let(counter, value, body)]
         start, stop = (self._units * (self.chunk + n) // self.chunk.extent for n in (0, 1))
         return [Grid([self.chunk], [Loop(unit, body, start, stop)])]
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from schedules.task import Config, ConfigError
+from schedules.task import Config, ConfigError, positive
 
 PACKS = ("copy", "panel")
 """An operand may be copied with its padding, or also rearranged into the order of its use."""
@@ -65,12 +64,12 @@ class CpuConfig:
     @staticmethod
     def from_json(config: Config) -> CpuConfig:
         try:
-            levels = tuple((a, _positive(n)) for a, n in config["parallel"] + config["serial"])
+            levels = tuple((a, positive(n)) for a, n in config["parallel"] + config["serial"])
             tilings = tuple(
                 Tiling(
                     nest["vector"],
                     tuple(nest["order"]),
-                    tuple(sorted((a, _positive(n)) for a, n in nest["tile"].items())),
+                    tuple(sorted((a, positive(n)) for a, n in nest["tile"].items())),
                     tuple(sorted((int(n), pack) for n, pack in nest["pack"].items())),
                 )
                 for nest in config["nests"]
@@ -80,9 +79,3 @@ class CpuConfig:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ConfigError(f"not a CPU config: {error!r}") from None
         return parsed
-
-
-def _positive(number: Any) -> int:
-    if not isinstance(number, int) or number < 1:
-        raise ValueError(f"{number!r} is not a positive integer")
-    return number

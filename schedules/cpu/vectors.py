@@ -9,16 +9,23 @@ from tvm import tirx
 
 from adjoint.ir import build, index, to_tir
 from adjoint.ir.expr import INDEX, TRUE, Expr, is_float
-from schedules.code.buffers import allocation, declare_buffer
 from schedules.code.statements import lane_of
-from schedules.code.values import ValueEmitter, broadcast, convert, is_true, lanes_of, storage_dtype
+from schedules.code.values import (
+    ONE,
+    ZERO,
+    ValueEmitter,
+    broadcast,
+    convert,
+    is_true,
+    lanes_of,
+    storage_dtype,
+)
 from schedules.cpu import vector_math
 from schedules.cpu.patterns import by_lane, live_lanes, split_mask, stride_of, strided_runs
 from schedules.nest import element_count
 
 LONGEST_SHUFFLED_STRIDE = 4
 SHORTEST_TRANSPOSED_RUN = 3
-_ZERO, _ONE = tirx.IntImm(INDEX, 0), tirx.IntImm(INDEX, 1)
 
 
 class CpuEmitter(ValueEmitter):
@@ -27,18 +34,11 @@ class CpuEmitter(ValueEmitter):
         self._held: set[Any] = set()
 
     def bind(self, value: Any) -> Any:
-        """Holds `value` in a register.
-
-        TVM analyses whatever a `Bind` holds, which is slow on shared values and can fail.
-        """
         if str(value.ty).startswith("bool"):
             return is_true(self.bind(convert(value, "int8")))
         if isinstance(value, tirx.Var | tirx.IntImm) or value in self._held:
             return value
-        register, first = declare_buffer("v", [_ONE], str(value.ty), "local"), [_ZERO]
-        self.statements += [allocation(register), tirx.BufferStore(register, value, first)]
-        held = tirx.BufferLoad(register, first)
-        self._held.add(held)
+        self._held.add(held := self.in_register(value))
         return held
 
     def condition(self, expr: Expr) -> Any:
@@ -82,7 +82,7 @@ class CpuEmitter(ValueEmitter):
 
     def _span(self, cell: Expr, start: Expr, count: int) -> tuple[Any, list[Any]]:
         base = convert(self.value(start), INDEX)
-        ramp = tirx.Ramp(base, _ONE, count) if count > 1 else base
+        ramp = tirx.Ramp(base, ONE, count) if count > 1 else base
         return self.buffers[cell.value], [ramp]
 
     def _read(self, cell: Expr, start: Expr, count: int) -> Any:
@@ -98,7 +98,7 @@ class CpuEmitter(ValueEmitter):
     def load(self, cell: Expr) -> Any:
         lane = lane_of(cell)
         if self._register_lanes(cell) > 1:
-            whole = tirx.BufferLoad(self.buffers[cell.value], [_ZERO])
+            whole = tirx.BufferLoad(self.buffers[cell.value], [ZERO])
             return _lanes(whole, range(cell.args[0].lo, cell.args[0].hi + 1))
         if self._is_gathered(cell):
             return self._gather(cell)
@@ -189,7 +189,7 @@ class CpuEmitter(ValueEmitter):
                     [self.bind(value)] * (lanes // lanes_of(value)), list(range(lanes))
                 )
             self.statements.append(
-                tirx.BufferStore(self.buffers[cell.value], broadcast(value, lanes), [_ZERO])
+                tirx.BufferStore(self.buffers[cell.value], broadcast(value, lanes), [ZERO])
             )
             return
         if lane is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from schedules.cuda.profile import Profile
-from schedules.task import Config, ConfigError
+from schedules.task import Config, ConfigError, positive
 
 COUNTS = ("threads", "registers", "depth", "blocks")
 AS_STORED = -1
@@ -52,11 +52,11 @@ class Tiling(NamedTuple):
         numbers = {name: a for a, name in enumerate(profile.names)}
         operands = {str(n): n for n in range(len(profile.operands))}
         try:
-            counts = [{numbers[a]: _positive(n) for a, n in config[k].items()} for k in COUNTS]
+            counts = [{numbers[a]: positive(n) for a, n in config[k].items()} for k in COUNTS]
             order = tuple(numbers[name] for name in config["order"])
             layouts = numbers | {_AS_STORED_NAME: AS_STORED}
             shared = {operands[n]: layouts[inner] for n, inner in config["shared"].items()}
-            buffers, resident = _positive(config["buffers"]), _positive(config["resident"])
+            buffers, resident = positive(config["buffers"]), positive(config["resident"])
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ConfigError(f"not a config of this CUDA task: {error!r}") from None
         threads, registers, depth, blocks = (
@@ -85,14 +85,8 @@ class WarpTiling:
     def from_json(config: Config) -> WarpTiling:
         try:
             knobs = config["tensor_cores"]
-            (a, b), (c, d) = (map(_positive, knobs[knob]) for knob in ("warps", "fragments"))
-            counts = [_positive(knobs[knob]) for knob in ("depth", "blocks", "buffers")]
+            (a, b), (c, d) = (map(positive, knobs[knob]) for knob in ("warps", "fragments"))
+            counts = [positive(knobs[knob]) for knob in ("depth", "blocks", "buffers")]
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"not a tensor-core config: {error!r}") from None
         return WarpTiling((a, b), (c, d), *counts)
-
-
-def _positive(number: Any) -> int:
-    if not isinstance(number, int) or number < 1:
-        raise ValueError(f"{number!r} is not a positive integer")
-    return number

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from adjoint.ir import build
-from adjoint.ir.expr import Expr, axis, const
+from adjoint.ir import build, index
+from adjoint.ir.expr import Expr, axis
 from schedules.cuda.masks import without_zero_padding
 from schedules.nest import Nest, element_count
 from schedules.operands import without_zero_guard
@@ -65,21 +64,12 @@ class Contraction:
             axis(name, element_count([a.extent for a in group]))
             for name, group in zip(("batch", "row", "column", "depth"), groups, strict=True)
         )
-        parts = {
-            a: at
-            for whole, g in zip(axes, groups, strict=True)
-            for a, at in _digits(whole, g).items()
-        }
+        parts: dict[Expr, Expr] = {}
+        for whole, group in zip(axes, groups, strict=True):
+            parts.update(zip(group, index.unravel(whole, [a.extent for a in group]), strict=True))
         masks = build.all_of(on_left), build.all_of(on_right)
         left, right, on_a, on_b = build.substitute_all([left, right, *masks], parts)
         adds_zeros = bare is not exact or set(on_left) != set(on_right)
         return Contraction(
             axes, exact.substituted(parts, axes), (left, right), (on_a, on_b), adds_zeros
         )
-
-
-def _digits(whole: Expr, group: Sequence[Expr]) -> Mapping[Expr, Expr]:
-    parts, rest = {}, whole if group else const(0)
-    for a in reversed(group):
-        parts[a], rest = (rest, rest) if a is group[0] else (rest % a.extent, rest // a.extent)
-    return parts

@@ -13,7 +13,6 @@ from tvm import ir, tirx
 from adjoint.ir import build, to_tir
 from adjoint.ir.expr import INDEX, TRUE, Expr, is_float, numpy_dtype
 from adjoint.ir.numeric import INTRINSICS
-from schedules.code.buffers import allocation, declare_buffer
 from schedules.code.values import (
     ValueEmitter,
     broadcast,
@@ -46,10 +45,7 @@ class CudaEmitter(ValueEmitter):
     def bind(self, value: Any) -> Any:
         if isinstance(value, tirx.Var | ir.TensorLoad | tirx.Shuffle) or lanes_of(value) > 1:
             return super().bind(value)
-        # TVM expands a chain of variables again at every use, but does not look through memory.
-        register = declare_buffer("r", [1], str(value.ty), "local")
-        self.statements += [allocation(register), tirx.BufferStore(register, value, [0])]
-        return tirx.BufferLoad(register, [0])
+        return self.in_register(value)
 
     def _emit(self, expr: Expr) -> Any:
         is_double = expr.is_const and expr.dtype == "float64"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from adjoint.ir import build
+from adjoint.ir import build, index
 from adjoint.ir.expr import TRUE, Expr, Tensor, axis, const, node
 from schedules.code.statements import Assign, Loop, Statement, cell
 from schedules.cuda.instructions import BARRIER, temporary
-from schedules.cuda.layout import Layout, mixed_radix
+from schedules.cuda.layout import Layout
 from schedules.cuda.points import Accumulators, only_if
 
 Buffers = Mapping[tuple[int, str], Tensor]
@@ -55,10 +55,12 @@ def _meet(
 ) -> list[Statement]:
     output, tiling, threads = sums.output, layout.geometry.tiling, layout.threads
     exchange = layout.geometry.exchanges[output]
-    group = mixed_radix(
-        (threads[a], tiling.threads[a]) for a in reversed(tiling.order) if a not in output.reduced
+    kept = [a for a in reversed(tiling.order) if a not in output.reduced]
+    group = index.row_major([threads[a] for a in kept], [tiling.threads[a] for a in kept])
+    own_way = index.row_major(
+        [threads[a] // lanes for a, lanes in exchange.shuffled],
+        [tiling.threads[a] // lanes for a, lanes in exchange.shuffled],
     )
-    own_way = mixed_radix((threads[a] // n, tiling.threads[a] // n) for a, n in exchange.shuffled)
 
     def places(way: Expr) -> list[list[Expr]]:
         return [

@@ -60,11 +60,9 @@ def counter(name: str, extent: Expr | int) -> Expr:
 
 def digits(number: Expr, counters: Sequence[Expr]) -> Assign:
     """Defines `counters`, the fastest first, as the digits of `number`."""
-    variables, pairs = [var for var in counters if var.is_axis], []
-    for var in variables:
-        pairs.append((var, number if var is variables[-1] else number % var.extent))
-        number = number // var.extent
-    return Assign(pairs)
+    variables = [var for var in counters if var.is_axis]
+    values = index.unravel(number, [var.extent for var in reversed(variables)])
+    return Assign(list(zip(variables, reversed(values), strict=True)))
 
 
 def count(counters: Sequence[Expr]) -> Expr:

@@ -67,11 +67,3 @@ class Layout:
 def pieces(extent: Expr, size: int) -> Expr:
     """At least one, so that no grid is empty and an empty reduction still writes its identity."""
     return build.maximum((extent + (size - 1)) // size, 1)
-
-
-def mixed_radix(parts: Iterable[tuple[Expr, int]]) -> Expr:
-    """The number with these (digit, base) pairs, the slowest first."""
-    number = const(0)
-    for digit, base in parts:
-        number = number * base + digit
-    return number

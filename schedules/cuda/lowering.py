@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from adjoint.ir import build
+from adjoint.ir import build, index
 from adjoint.ir.expr import FALSE, Expr, Tensor, axis, const
 from schedules.code.statements import Assign, If, Loop, Statement, cell, with_cells
 from schedules.cuda.exchange import combine_threads
 from schedules.cuda.geometry import Geometry
 from schedules.cuda.instructions import AtomicAdd, count, digits, launch, temporary
-from schedules.cuda.layout import Layout, mixed_radix
+from schedules.cuda.layout import Layout
 from schedules.cuda.points import Accumulators, Registers, in_order, only_if, visit_points
 from schedules.cuda.profile import Output, Part
 from schedules.cuda.results import Results
@@ -135,15 +135,13 @@ class _Kernel:
         return body
 
     def _store(self, output: Output, depth: int, registers: Registers) -> list[Statement]:
-        geometry, layout, write, sums = (
-            self._geometry,
-            self._layout,
-            output.write,
-            self._sums[output],
-        )
+        geometry, layout = self._geometry, self._layout
+        write, sums = output.write, self._sums[output]
         targets: Sequence[Expr] = write.targets
         chunk = axis("chunk", geometry.chunks(output))
-        number = mixed_radix((layout.blocks[a], geometry.blocks[a]) for a in output.reduced)
+        number = index.row_major(
+            [layout.blocks[a] for a in output.reduced], [geometry.blocks[a] for a in output.reduced]
+        )
         if write.cover:
             self._results.fill(write)
         elif geometry.chunks(output) > 1:

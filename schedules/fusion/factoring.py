@@ -1,65 +1,111 @@
 """Splits a sum of products into two sums where that saves multiplications."""
 
 import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from adjoint.ir import build
 from adjoint.ir.expr import TRUE, Expr, Tensor, axis, is_float, walk
 from adjoint.ir.stage import Opaque, Stage
-from schedules.fusion.simplify import Graph
+from schedules.fusion.graph import Graph
+from schedules.fusion.simplify import operands_of_chain
 from schedules.work import Sizes
 
 _LEAST_POINTS = 2**16
 _LEAST_SHRINKAGE = 8
 
 
-def factor_sum(stage: Stage | Opaque, sizes: Sizes) -> Graph:
-    """sum(x[i] * w[i, j] * y[j] for i, j)  ->  sum(x[i] * sum(w[i, j] * y[j] for j) for i)."""
-    if isinstance(stage, Opaque) or stage.reducer is None or stage.reducer.kind != "sum":
-        return [stage]
-    axes, (value,) = stage.axes + stage.reduce_axes, stage.values
-    points = sizes.points(axes)
+class _Split(NamedTuple):
+    """The `inner` factors are summed first, over `summed`, which the `outer` ones ignore."""
+
+    inner: list[Expr]
+    outer: list[Expr]
+    summed: list[Expr]
+
+    def identity(self) -> tuple[object, dict[Expr, Expr]]:
+        """What equal inner sums have in common, and the names that its axes have there."""
+        ordered = sorted(self.inner, key=lambda factor: sorted(t.name for t in factor.tensors))
+        axes = [expr for expr in walk(ordered) if expr.is_axis]
+        names = {a: axis(f"{a in self.summed}{n}", a.extent) for n, a in enumerate(axes)}
+        return tuple(build.substitute_all(ordered, names)), names
+
+
+def factor_sums(graph: Graph, sizes: Sizes) -> Graph:
+    """sum(x[i] * w[i, j] * y[j] for i, j)  ->  sum(x[i] * sum(w[i, j] * y[j] for j) for i).
+
+    Stages that can use the same inner sum, as a gradient and its forward pass can, share its cost.
+    """
+    stages = (stage for stage in graph if isinstance(stage, Stage))
+    users = Counter(key for s in stages for key in {p.identity()[0] for p in _splits(s, sizes)})
+    made: dict[object, Expr] = {}
+
+    def work(stage: Stage, split: _Split) -> float:
+        rest = [a for a in stage.axes + stage.reduce_axes if a not in split.summed]
+        key, inside = split.identity()
+        inner = 0 if key in made else sizes.points(inside) * max(len(split.inner) - 1, 1)
+        return inner / max(users[key], 1) + sizes.points(rest) * len(split.outer)
+
+    def factored(stage: Stage | Opaque) -> Iterator[Stage | Opaque]:
+        if isinstance(stage, Opaque) or not (splits := list(_splits(stage, sizes))):
+            yield stage
+            return
+        split = min(splits, key=functools.partial(work, stage))
+        if work(stage, split) >= 0.7 * _multiplications(stage, sizes):
+            yield stage
+            return
+        key, names = split.identity()
+        if key not in made:
+            first, partial = _inner_stage(stage, split)
+            made[key] = build.substitute(partial, names)
+            yield from factored(first)
+        partial = build.substitute(made[key], {name: a for a, name in names.items()})
+        remaining = tuple(k for k in stage.reduce_axes if k not in split.summed)
+        total, reducer = _product([partial, *split.outer]), stage.reducer if remaining else None
+        yield from factored(replace(stage, values=(total,), reduce_axes=remaining, reducer=reducer))
+
+    return [part for stage in graph for part in factored(stage)]
+
+
+def _multiplications(stage: Stage, sizes: Sizes) -> int:
+    points = sizes.points(stage.axes + stage.reduce_axes)
+    products = [e for e in walk(stage.values) if e.op == "mul" and sizes.points(e.vars) == points]
+    return points * max(len(products), 1)
+
+
+def _splits(stage: Stage, sizes: Sizes) -> Iterator[_Split]:
+    if stage.reducer is None or stage.reducer.kind != "sum" or stage.where is not TRUE:
+        return
+    (value,), points = stage.values, sizes.points(stage.axes + stage.reduce_axes)
     known = all(k.extent.is_const for k in stage.reduce_axes)
-    if stage.where is not TRUE or not known or not is_float(value.dtype) or points < _LEAST_POINTS:
-        return [stage]
-    factors = _factors(value)
-    products = [e for e in walk([value]) if e.op == "mul" and sizes.points(e.vars) == points]
-    best, lowest = None, 0.7 * points * max(len(products), 1)
+    if not known or not is_float(value.dtype) or points < _LEAST_POINTS:
+        return
     # A pass over a tensor is bound by memory, which a second stage would only add to.
     if any(sizes.elements(read.value) * 2 > points for read in stage.reads):
-        return [stage]
+        return
+    factors = operands_of_chain("mul", value)
     for k in reversed(stage.reduce_axes):
         inner = [f for f in factors if k in f.vars]
         outer = [f for f in factors if k not in f.vars]
-        inside = frozenset().union(*(f.vars for f in inner))
-        summed = [
-            a for a in stage.reduce_axes if a in inside and not any(a in f.vars for f in outer)
-        ]
-        rest = [a for a in axes if a not in summed]
-        work = sizes.points(inside) * max(len(inner) - 1, 1) + sizes.points(rest) * len(outer)
-        if inner and outer and sizes.points(summed) >= _LEAST_SHRINKAGE and work < lowest:
-            best, lowest = (inner, outer, summed), work
-    if best is None:
-        return [stage]
+        own = _product(inner).vars - _product(outer).vars if inner and outer else ()
+        summed = [a for a in stage.reduce_axes if a in own]
+        if sizes.points(summed) >= _LEAST_SHRINKAGE:
+            yield _Split(inner, outer, summed)
 
-    inner, outer, summed = best
-    product = functools.reduce(build.mul, inner)
-    kept = [a for a in axes if a in product.vars and a not in summed]
-    names = {a: axis(f"i{n}", a.extent) for n, a in enumerate(kept)}
-    names |= {a: axis(f"k{n}", a.extent) for n, a in enumerate(summed)}
+
+def _inner_stage(stage: Stage, split: _Split) -> tuple[Stage, Expr]:
+    """The inner sum, and a read of it."""
+    product = _product(split.inner)
+    kept = [
+        a for a in stage.axes + stage.reduce_axes if a in product.vars and a not in split.summed
+    ]
+    axes = tuple(axis(f"i{n}", a.extent) for n, a in enumerate(kept))
+    summed = tuple(axis(f"k{n}", a.extent) for n, a in enumerate(split.summed))
+    value = build.substitute(product, dict(zip(kept + split.summed, axes + summed, strict=True)))
     partial = Tensor(f"{stage.outputs[0].name}_inner", tuple(a.extent for a in kept), value.dtype)
-    inner_axes, inner_summed = (tuple(names[a] for a in part) for part in (kept, summed))
-    first = Stage(
-        (partial,), inner_axes, (build.substitute(product, names),), inner_summed, stage.reducer
-    )
-    remaining = tuple(k for k in stage.reduce_axes if k not in summed)
-    total = functools.reduce(build.mul, outer, partial[tuple(kept)])
-    second = Stage(
-        stage.outputs, stage.axes, (total,), remaining, stage.reducer if remaining else None
-    )
-    return [*factor_sum(first, sizes), *factor_sum(second, sizes)]
+    return Stage((partial,), axes, (value,), summed, stage.reducer), partial[tuple(kept)]
 
 
-def _factors(value: Expr, depth: int = 6) -> list[Expr]:
-    if value.op != "mul" or not depth:
-        return [value]
-    return [factor for arg in value.args for factor in _factors(arg, depth - 1)]
+def _product(factors: Sequence[Expr]) -> Expr:
+    return functools.reduce(build.mul, factors)

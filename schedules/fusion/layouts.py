@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from adjoint.ir import build
-from adjoint.ir.expr import Expr, Tensor, const
+from adjoint.ir import build, index
+from adjoint.ir.expr import Tensor
 from adjoint.ir.stage import Opaque
 from schedules.nest import Nest, Write, element_count, offset
 
@@ -43,7 +43,7 @@ def _redirected(write: Write, copy: Nest) -> Write | None:
         places = {a: at for a, at in zip(read.args, write.index, strict=True) if a.is_axis}
         indices = tuple(build.substitute_all(target.args, places))
     elif offset(read) is offset(target) and _same_size(read.value, target.value):
-        indices = _unravel(offset(write.targets[0]), target.value.shape)
+        indices = tuple(index.unravel(offset(write.targets[0]), target.value.shape))
     else:
         return None
     return replace(write, tensors=(target.value,), index=indices)
@@ -51,11 +51,3 @@ def _redirected(write: Write, copy: Nest) -> Write | None:
 
 def _same_size(a: Tensor, b: Tensor) -> bool:
     return element_count(a.shape) is element_count(b.shape) and element_count(a.shape).is_const
-
-
-def _unravel(flat: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
-    indices = []
-    for extent in reversed(shape):
-        flat, position = (flat // extent, flat % extent) if extent.value else (flat, const(0))
-        indices.append(position)
-    return tuple(reversed(indices))

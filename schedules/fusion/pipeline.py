@@ -6,12 +6,14 @@ from adjoint.ir.expr import Tensor
 from adjoint.ir.stage import Opaque, Stage
 from schedules.fusion import precision, recompute, simplify
 from schedules.fusion.axes import split_divided
-from schedules.fusion.factoring import factor_sum
+from schedules.fusion.dilation import skip_gaps
+from schedules.fusion.factoring import factor_sums
+from schedules.fusion.graph import Graph, deduplicate, fold_copies, prune
 from schedules.fusion.groups import Group, group_nests
 from schedules.fusion.layouts import fold_rearrangements
 from schedules.fusion.scatter import solve_one_hot
 from schedules.fusion.siblings import merge_siblings
-from schedules.fusion.simplify import Graph
+from schedules.fusion.stacking import stack_scatters
 from schedules.nest import Nest
 from schedules.program import Program
 from schedules.task import Config
@@ -46,10 +48,10 @@ def _largest_scratch(program: Program, sizes: Sizes) -> int:
 
 def _prepared(program: Program) -> Graph:
     graph: Graph = []
-    for stage in simplify.prune(program.stages, program.outputs):
+    for stage in prune(program.stages, program.outputs):
         graph += precision.widen(stage) if isinstance(stage, Stage) else [stage]
-    graph = simplify.deduplicate(_tidied(graph), program.outputs)
-    graph = simplify.fold_copies(graph, program.outputs)
+    graph = deduplicate(_tidied(graph), program.outputs)
+    graph = fold_copies(graph, program.outputs)
     return [simplify.unroll_short(s) if isinstance(s, Stage) else s for s in graph]
 
 
@@ -67,10 +69,11 @@ def _fused(
 ) -> list[Group | Opaque]:
     outputs = frozenset(program.outputs)
     graph = _tidied(recompute.inline(graph, outputs, sizes, knobs["recompute"], forced))
-    graph = [part for stage in graph for part in factor_sum(stage, sizes)]
+    graph = [skip_gaps(stage) if isinstance(stage, Stage) else stage for stage in graph]
+    graph = factor_sums(stack_scatters(graph, outputs, sizes), sizes)
     largest = _largest_scratch(program, sizes)
     graph = [part for stage in graph for part in recompute.outline(stage, sizes, largest)]
-    graph = simplify.fold_copies(simplify.deduplicate(graph, outputs), outputs)
+    graph = fold_copies(deduplicate(graph, outputs), outputs)
     nests = [
         stage if isinstance(stage, Opaque) else split_divided(solve_one_hot(Nest.of(stage), sizes))
         for stage in graph

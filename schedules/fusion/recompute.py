@@ -7,7 +7,9 @@ from collections.abc import Collection
 from adjoint.ir import build
 from adjoint.ir.expr import TRUE, Expr, Tensor, axis, is_float, loads, walk
 from adjoint.ir.stage import Opaque, Stage
-from schedules.fusion.simplify import Graph, is_one_hot
+from schedules.fusion.dilation import is_dilation
+from schedules.fusion.graph import Graph
+from schedules.fusion.simplify import is_one_hot
 from schedules.operands import padded_read
 from schedules.work import POLYNOMIAL, Sizes, arithmetic, op_cost
 
@@ -37,14 +39,18 @@ def inline(
         users = {m: user for m in readers[tensor] if isinstance(user := stages[m], Stage)}
         holders = {n}
         if isinstance(stage, Stage) and stage.reducer is None and users:
-            stored = tensor in outputs or len(users) < len(readers[tensor])
-            repeats = _evaluations(tensor, users.values(), sizes) - (not stored)
-            cheap = repeats * _body_cost(stage) <= (0 if stored else budget) or _is_sparse(stage)
+            kept = tensor in outputs or len(users) < len(readers[tensor])
+            repeats = _evaluations(tensor, users.values(), sizes) - (not kept)
+            cheap = (
+                repeats * _body_cost(stage) <= (0 if kept else budget)
+                or _is_sparse(stage)
+                or is_dilation(stage)
+            )
             fits = all(len(walk(stage.exprs + u.exprs)) <= LARGEST_BODY for u in users.values())
             if fits and (cheap or (tensor in forced and repeats <= _MOST_FORCED_REPEATS)):
                 stages.update({m: _substituted(user, stage) for m, user in users.items()})
-                holders = set(users) | ({n} if stored else set())
-                if not stored:
+                holders = set(users) | ({n} if kept else set())
+                if not kept:
                     del stages[n]
         for source in stage.inputs:
             readers[source] |= holders
@@ -79,11 +85,16 @@ def _body_cost(stage: Stage) -> float:
 
 def _substituted(user: Stage, producer: Stage) -> Stage:
     def rule(expr: Expr) -> Expr | None:
-        if expr.op == "load" and expr.value is producer.outputs[0]:
-            return build.substitute(
-                producer.values[0], dict(zip(producer.axes, expr.args, strict=True))
-            )
-        return None
+        if expr.op != "load" or expr.value is not producer.outputs[0]:
+            return None
+        value = build.substitute(
+            producer.values[0], dict(zip(producer.axes, expr.args, strict=True))
+        )
+        # An index from data that is out of range must still read zero.
+        checked = build.in_bounds(value) if value.op == "load" else TRUE
+        bounds = build.conjuncts(build.in_bounds(expr))
+        unchecked = (b for b in bounds if b.tensors and not build.implies(checked, b))
+        return build.select(build.all_of(unchecked), value, 0)
 
     return user.rewritten(lambda exprs: build.transform(exprs, rule))
 
@@ -97,7 +108,7 @@ def share(graph: Graph, sizes: Sizes, largest_bytes: int) -> Graph:
     for stage in graph:
         calls = walk(stage.values) if isinstance(stage, Stage) and stage.where is TRUE else []
         found.append(
-            {e: _as_stage(e, "shared") for e in calls if op_cost(e) >= POLYNOMIAL and e.tensors}
+            {e: stored(e, "shared")[0] for e in calls if op_cost(e) >= POLYNOMIAL and e.tensors}
         )
     uses = Counter(value for parts in found for value in {part.values for part in parts.values()})
     made: dict[tuple[Expr, ...], Stage] = {}
@@ -115,11 +126,13 @@ def share(graph: Graph, sizes: Sizes, largest_bytes: int) -> Graph:
     return shared
 
 
-def _as_stage(expr: Expr, name: str) -> Stage:
-    used = _axes_as_read(expr)
+def stored(expr: Expr, name: str, outermost: Expr | None = None) -> tuple[Stage, tuple[Expr, ...]]:
+    """A stage that computes `expr`, and the indices at which its tensor stands in for it."""
+    used = tuple(sorted(_axes_as_read(expr), key=lambda a: a is not outermost))
     fresh = tuple(axis(f"i{n}", a.extent) for n, a in enumerate(used))
     tensor = Tensor(name, tuple(a.extent for a in used), expr.dtype)
-    return Stage((tensor,), fresh, (build.substitute(expr, dict(zip(used, fresh, strict=True))),))
+    value = build.substitute(expr, dict(zip(used, fresh, strict=True)))
+    return Stage((tensor,), fresh, (value,)), used
 
 
 def outline(stage: Stage | Opaque, sizes: Sizes, largest_bytes: int) -> Graph:
@@ -138,7 +151,7 @@ def outline(stage: Stage | Opaque, sizes: Sizes, largest_bytes: int) -> Graph:
         reused = sizes.points(axes) >= _WORTH_OUTLINING * sizes.points(used)
         fits = 4 * sizes.points(used) <= largest_bytes
         if reused and fits and used and is_float(expr.dtype) and _is_costly(expr):
-            hoisted[expr] = _as_stage(expr, f"{stage.outputs[0].name}_part{len(hoisted)}")
+            hoisted[expr] = stored(expr, f"{stage.outputs[0].name}_part{len(hoisted)}")[0]
         else:
             pending += expr.args
     if not hoisted:

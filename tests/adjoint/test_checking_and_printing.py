@@ -65,17 +65,22 @@ def test_nan_gradient_is_a_mismatch():
 
 
 def test_bad_arguments_to_the_checker():
-    x, count = placeholder((2,)), placeholder((2,), "count", "int32")
+    x = placeholder((2,))
     y = topi.log(x)
     for arguments, message in [
         ((y, [x], [np.ones(3)]), r"has shape \(3,\), not \(2,\)"),
         ((y, [x], [-np.ones(2)]), "not finite"),
         ((y, [y]), "only placeholders"),
         ((y, []), "nothing to check"),
-        ((y * count.astype("float64"), [x]), "which integers 'count'"),
     ]:
         with pytest.raises(ValueError, match=message):
             adjoint.check_gradients(*arguments)
+
+
+def test_the_checker_draws_divisors_and_computed_indices_in_range():
+    x, count = placeholder((7,)), placeholder((5,), "count", "int32")
+    y = te.compute((5,), lambda i: x[2 * count[i] + 1] * (12 // count[i]).astype("float64"))
+    assert adjoint.check_gradients(y, [x]).checked == 7
 
 
 def test_equations_of_a_gradient():

@@ -1,5 +1,7 @@
 import copy
+import functools
 import pickle
+import random
 
 import pytest
 import torch
@@ -8,7 +10,9 @@ from tvm import te, tirx, topi
 
 import adjoint
 import tuner
+from benchmarks.workloads import cross_entropy
 from tuner.examples import l1_distance, layer_norm
+from tuner.pytorch.layouts import Layout
 
 
 @tuner.pytorch.op
@@ -154,6 +158,61 @@ def test_dense_tensors_are_not_copied():
     assert not names & {"aten::copy_", "aten::clone"}
 
 
+VIEWS = {
+    "transposed": lambda x: x.permute(2, 0, 1),
+    "chunk": lambda x: x.chunk(3, -1)[2],
+    "inner slice": lambda x: x[:, 1:, 5:],
+    "every other": lambda x: x[::2, :, 1::2],
+    "expanded": lambda x: x[:, 2:3].expand(-1, 7, -1),
+    "one element": lambda x: x[1, 2, 3].expand(2, 3, 9),
+    "overlapping": lambda x: x[1].unfold(1, 5, 2),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_strided_tensors_are_read_in_place(view):
+    (x,) = leaves((4, 5, 12))
+    peaks = tuner.pytorch.op(lambda x: topi.max(topi.nn.pad(x * topi.sin(x), (0, 0, 1)), 2))
+
+    def reference(x):
+        return torch.nn.functional.pad(x * x.sin(), (1, 1)).max(2).values
+
+    assert_like(lambda x: peaks(view(x)), lambda x: reference(view(x)), x)
+    y = peaks(leaf := view(x).detach().requires_grad_())
+    head = torch.ones(()).expand_as(y)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        (gradient,) = torch.autograd.grad(peaks(leaf), leaf, head)
+    assert not {event.name for event in profile.events()} & {"aten::copy_", "aten::clone"}
+    torch.testing.assert_close(gradient, torch.autograd.grad(reference(leaf), leaf, head)[0])
+
+
+def test_random_strides_describe_the_same_elements():
+    rng, memory = random.Random(0), torch.arange(2000)
+    for _ in range(300):
+        shape = [rng.randint(1, 4) for _ in range(rng.randint(1, 4))]
+        view = memory.as_strided(shape, rng.choices([0, 1, 2, 3, 4, 6, 12, 48], k=len(shape)), 5)
+        if layout := Layout.of(view):
+            axes = torch.meshgrid(*map(torch.arange, shape), indexing="ij")
+            at = [sum(axes[dim] * step for dim, step in index) for index in layout.indices]
+            assert layout.base(view).is_contiguous() and layout.base(view).max() == view.max()
+            assert torch.equal(layout.base(view)[tuple(at)].expand(shape), view)
+
+
+def test_an_extern_operator_takes_a_strided_tensor():
+    running = tuner.pytorch.op(lambda x: topi.cumsum(x, 1))
+    assert_like(lambda x: running(x.T), lambda x: x.T.cumsum(1), *leaves((3, 4)))
+
+
+def test_tuning_serves_strided_inputs_and_an_expanded_head(tmp_path):
+    a, b = leaves((8, 16), (12, 8))
+    tuner.pytorch.op(l1_distance, log=tmp_path / "log").tune(a.T, b, trials=4)
+    distance = tuner.pytorch.op(l1_distance, log=tmp_path / "log")
+    assert_like(
+        lambda a, b: distance(a.T, b).sum(), lambda a, b: torch.cdist(a.T, b, 1).sum(), a, b
+    )
+    assert [any(o.fallback for o in kernel.origins) for kernel in distance.kernels] == [False] * 2
+
+
 def test_only_the_needed_gradients_are_computed():
     distance = tuner.pytorch.op(l1_distance)
     assert_like(distance, lambda a, b: torch.cdist(a, b, p=1), torch.randn(5, 7), *leaves((6, 7)))
@@ -266,6 +325,16 @@ def test_an_index_out_of_range_reads_zero_and_gets_no_gradient():
     rows.sum().backward()
     assert rows.tolist() == [table[1].tolist()] + [[0, 0]] * 3
     assert table.grad.tolist() == [[0, 0], [1, 1], [0, 0]]
+
+
+def test_an_index_out_of_range_reads_zero_from_computed_and_sliced_tensors_too():
+    losses = tuner.pytorch.op(cross_entropy)
+    ignoring = functools.partial(torch.nn.functional.cross_entropy, reduction="none")
+    assert_like(losses, ignoring, *leaves((3, 9)), torch.tensor([4, -100, 0]))
+
+    columns = tuner.pytorch.op(lambda x, ids: topi.take(x, ids, axis=1))
+    picked = columns(torch.ones(2, 7)[:, :3], torch.tensor([2, 3, -1]))
+    assert picked.tolist() == [[1, 0, 0]] * 2
 
 
 def test_forward_mode_is_refused():

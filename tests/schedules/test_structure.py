@@ -11,6 +11,7 @@ from schedule_tools import plan_of
 from tvm import te, topi
 
 import schedules
+import tuner
 from adjoint.ir.expr import walk
 from benchmarks.workloads import WORKLOADS
 from schedules import machine
@@ -68,6 +69,30 @@ def test_only_knobs_that_matter_are_offered():
 
 def test_the_gradient_of_a_gather_is_a_scatter():
     assert any(task.summary.startswith("scatter") for task in step_plan("embedding").tasks)
+
+
+def nests_of_step(inputs, output):
+    plan = plan_of(*tuner.training_step(inputs, output), TWO_CORES)
+    return [nest for task in plan.tasks for nest in task._group.nests]
+
+
+def test_a_transposed_convolution_multiplies_no_inserted_zeros():
+    x, w = te.placeholder((2, 8, 12, 12)), te.placeholder((8, 6, 4, 4))
+    y = topi.nn.conv2d_transpose_nchw(x, w, (2, 2), (1, 1), "float32", (0, 0))
+    largest = max(Sizes().points(nest.axes) for nest in nests_of_step([x, w], y))
+    assert largest == 2 * 8 * 12 * 12 * 6 * 4 * 4
+
+
+def test_the_corners_of_an_interpolation_are_one_scatter():
+    image, grid = te.placeholder((2, 16, 20, 20)), te.placeholder((2, 2, 9, 9))
+    nests = nests_of_step([image, grid], topi.image.grid_sample(image, grid))
+    assert sum(write.cover is not None for nest in nests for write in nest.writes) == 1
+
+
+def test_a_gradient_reuses_an_inner_sum_of_the_forward_pass():
+    inputs = [te.placeholder(shape) for shape in [(300, 37), (300, 43), (29, 37, 43)]]
+    nests = nests_of_step(inputs, topi.einsum("ni,nj,oij->no", *inputs))
+    assert sum(len(nest.axes) == 4 for nest in nests) == 3
 
 
 def test_equal_kernels_have_equal_keys():

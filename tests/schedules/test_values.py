@@ -10,6 +10,7 @@ from tvm import te, tirx, topi
 
 import adjoint
 import schedules
+import tuner
 from benchmarks.workloads import WORKLOADS, Ids
 
 SEEDS = [None, 1, 2, 3]
@@ -17,6 +18,13 @@ SEEDS = [None, 1, 2, 3]
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, "f4")
+
+
+def assert_step_as_interpreted(inputs, output, seed):
+    inputs, outputs = tuner.training_step(inputs, output)
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(tuple(map(int, x.shape)), "f4") for x in inputs]
+    assert_same(run(inputs, outputs, arrays, seed), interpreted(inputs, outputs, arrays), 2e-5)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -237,3 +245,27 @@ def test_a_long_chain_of_shared_values():
             expected - expected**2 / 4,
         )
     assert_same(run([x], [y], [values]), [expected], 1e-12)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    ("stride", "taps", "padding"), [(2, 4, 1), (2, 3, 0), (3, 5, 2), (4, 3, 1)]
+)
+def test_a_transposed_convolution(stride, taps, padding, seed):
+    x, w = te.placeholder((2, 3, 5, 9)), te.placeholder((3, 4, taps, taps))
+    y = topi.nn.conv2d_transpose_nchw(x, w, (stride,) * 2, (padding,) * 2, "float32", (0, 1))
+    assert_step_as_interpreted([x, w], y, seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("outside", ["zeros", "border"])
+def test_the_corners_of_an_interpolation_may_coincide_or_fall_outside(outside, seed):
+    image, grid = te.placeholder((2, 11, 5, 9)), te.placeholder((2, 2, 7, 6))
+    y = topi.image.grid_sample(image, grid, "bilinear", "NCHW", outside, True)
+    assert_step_as_interpreted([image, grid], y, seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_product_of_three_tensors(seed):
+    inputs = [te.placeholder(shape) for shape in [(20, 17), (20, 17), (17, 17, 17)]]
+    assert_step_as_interpreted(inputs, topi.einsum("ni,nj,oij->no", *inputs), seed)

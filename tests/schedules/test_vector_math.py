@@ -46,30 +46,18 @@ def quiet_numpy():
         yield
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "exp",
-        "exp2",
-        "exp10",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "tanh",
-        "erf",
-        "sigmoid",
-        "sin",
-        "cos",
-        "rsqrt",
-    ],
-)
+ODD = ["tanh", "erf", "sin", "tan", "asin", "atan", "sinh", "asinh", "atanh"]
+LOGARITHMS = ["log", "log2", "log10", "log1p"]
+OTHERS = ["exp", "exp2", "exp10", "sigmoid", "cos", "acos", "cosh", "acosh", "rsqrt"]
+
+
+@pytest.mark.parametrize("name", ODD + LOGARITHMS + OTHERS)
 def test_within_four_ulp_everywhere(name):
     x = arguments()
     assert worst_ulps(elementwise(getattr(tirx, name), x), INTRINSICS[name](x.astype("f8"))) <= 4
 
 
-@pytest.mark.parametrize("name", ["tanh", "erf", "sin"])
+@pytest.mark.parametrize("name", ODD)
 def test_odd_functions_keep_the_sign_of_zero(name):
     result = elementwise(getattr(tirx, name), np.array([0.0, -0.0], "f4"))
     assert list(np.signbit(result)) == [False, True]
@@ -89,6 +77,20 @@ def test_pow_within_four_ulp_everywhere():
     assert worst_ulps(elementwise(te.power, x, y), np.power(x.astype("f8"), y.astype("f8"))) <= 4
 
 
+@pytest.mark.parametrize("name", ["atan2", "hypot"])
+def test_angles_and_lengths_within_four_ulp_everywhere(name):
+    rng = np.random.default_rng(1)
+    pairs = [
+        [grid.ravel() for grid in np.meshgrid(SPECIAL, SPECIAL)],
+        every_magnitude(rng, (2, 100_000)),
+        rng.standard_normal((2, 200_000), "f4"),
+    ]
+    x, y = map(np.concatenate, zip(*pairs, strict=True))
+    x, y = (np.where(np.isnan(a), np.nan, a) for a in (x, y))  # C leaves signalling NaNs open
+    exact = INTRINSICS[name](x.astype("f8"), y.astype("f8"))
+    assert worst_ulps(elementwise(getattr(tirx, name), x, y), exact) <= 4
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_every_intrinsic_compiles_and_is_right(dtype):
     x, y = np.random.default_rng(2).uniform(0.1, 0.9, (2, 21)).astype(dtype)
@@ -106,7 +108,7 @@ def test_every_intrinsic_compiles_and_is_right(dtype):
         np.testing.assert_allclose(result, expected, rtol=8 * np.finfo(dtype).eps, err_msg=name)
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sigmoid"])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sigmoid", "acos", "asinh"])
 def test_no_call_to_the_c_library(name):
     x = te.placeholder((64,))
     plan = plan_of([x], [te.compute(x.shape, lambda i: getattr(te, name)(x[i]))])

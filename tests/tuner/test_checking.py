@@ -6,13 +6,13 @@ from tuning_helpers import distance_step, normal, product, run_python
 from tvm import te, topi
 
 import tuner
+from adjoint.ir.integers import integer_ranges
 from schedules import Machine, Plan, Program
 from tuner.benchmark import sample_inputs
 from tuner.expected import Expected, nudged, rounding_of
 from tuner.interpreter import Interpreter, TooCostly
 from tuner.messages import Job
 from tuner.reference import Reference
-from tuner.samples import integer_ranges
 
 
 def expect(function, *arrays):

@@ -16,6 +16,7 @@ from tuner.history import History
 from tuner.model import Candidate, CostModel
 from tuner.search import KernelSearch
 from tuner.strategy import Strategy
+from tuner.training import logged_groups
 
 
 class Valley:
@@ -119,13 +120,13 @@ def test_a_model_is_retrained_from_a_log_alone(tuned, tmp_path, monkeypatch):
     monkeypatch.setattr(model, "MODELS", tmp_path)
     assert tuner.train_model(tuned[1]) == 8
     assert [path.name for path in tmp_path.iterdir()] == ["cpu.ubj"]
-    ((_, group),) = model.logged_groups(tuned[1], "cpu")
+    ((_, group),) = logged_groups(tuned[1], "cpu")
     assert all(map(math.isfinite, CostModel.for_kind("cpu").predict([c for c, _ in group])))
     model._shipped_model.cache_clear()
 
 
 def test_the_shipped_model_ranks_by_todays_features(tuned):
-    ((task, _),) = model.logged_groups(tuned[1], "cpu")
+    ((task, _),) = logged_groups(tuned[1], "cpu")
     rng = random.Random(0)
     candidates = [Candidate.of(task, task.sample(rng)) for _ in range(50)]
     corrections = CostModel.for_kind("cpu").predict(candidates) - CostModel().predict(candidates)

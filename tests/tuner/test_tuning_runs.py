@@ -2,7 +2,10 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import nbclient
+import nbformat
 import numpy as np
 import pytest
 from tuning_helpers import (
@@ -163,6 +166,30 @@ def test_an_interrupted_script_keeps_its_records_and_leaves_no_worker(inject, tm
             process.kill()
     wait_until(lambda: is_gone(worker), 10)
     assert len(trials_in(log)) == 2
+
+
+def test_two_tuners_share_one_log(tmp_path):
+    log = tmp_path / "log"
+    script = "from tuning_helpers import *; tuner.tune(*product(), trials=6, seed={}, log={!r})"
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(run_python, [script.format(seed, str(log)) for seed in (1, 2)]))
+    assert len(trials_in(log)) == 12
+    assert sum(isinstance(record, StepRecord) for record in tuner.read_log(log)) == 2
+    kernel = tuner.compile(*product(), log=log)
+    assert not kernel.origins[0].fallback
+    assert_multiplies(kernel)
+
+
+def test_tuning_in_a_notebook(tmp_path):
+    cells = [
+        f"{PRELUDE}from tuning_helpers import *",
+        "kernel = tuner.tune(*product(), trials=3, log='log')",
+        "assert_multiplies(kernel); print(kernel.tuning.trials, workers_under())",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbclient.NotebookClient(notebook, timeout=300).execute(cwd=tmp_path, env=environment())
+    assert notebook.cells[-1].outputs[0].text.strip() == "3 []"
+    assert len(trials_in(tmp_path / "log")) == 3
 
 
 def test_a_giant_jacobian_is_refused():

@@ -1,21 +1,19 @@
-"""One pass, at fixed shapes and dtypes, as a `torch.library` operator with its own kernel."""
+"""One pass, at fixed shapes and dtypes, as a `torch.library` operator with kernels of its own."""
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-import tuner
 from schedules import Program
 from tuner.derivatives import Pass, positions, read_by
 from tuner.files import PathLike
-from tuner.kernel import Kernel
-from tuner.pytorch.threads import on_pytorch_threads
+from tuner.pytorch.kernels import Kernels
 
 Positions = tuple[int, ...]
 _LIBRARY: Any = torch.library.Library("te_adjoint", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -36,14 +34,18 @@ class LibraryOperator:
     """Takes the pass's arguments. Gives its outputs, then what the gradients of `wanted` reuse."""
 
     def __init__(
-        self, name: str, forward: Pass, wanted: Positions, target: str, log: PathLike | None
+        self,
+        name: str,
+        forward: Pass,
+        wanted: Positions,
+        target: str,
+        log: PathLike | None,
+        heads: Container[int] = (),
     ) -> None:
         self._name, self._forward, self._target, self._log = name, forward, target, log
         self.wanted = wanted if forward.float_outputs else ()
         self._differentiable = range(len(forward.inputs) if forward.float_outputs else 0)
         self.output_count = len(forward.outputs)
-        self.kernel: Kernel | None = None
-        self._launch: Kernel | None = None  # holds addresses in this process, so is never saved
         self._derivatives: dict[Positions, _Derivative] = {}
         self._backwards: dict[tuple[Positions, Positions], Pass] = {}
         self._reusable: list[Any] = []
@@ -52,6 +54,7 @@ class LibraryOperator:
         # A saved output is a copy, so that the caller may change the output in place.
         extra = [t for t in self._reusable if not positions([t], forward.given)]
         self.program = forward.arguments, [*forward.outputs, *extra]
+        self.kernels = Kernels(self.program, heads, target, log)
         self.overload = self._register()
         rules = {"forward": self._remember, "backward": _hidden_from_dynamo(self._gradients)}
         self._node: Any = type(name, (torch.autograd.Function,), rules)
@@ -66,10 +69,6 @@ class LibraryOperator:
         for derivative in self._derivatives.values():
             for operator in derivative.operators.values():
                 yield from operator.family()
-
-    def tune(self, tensors: Sequence[torch.Tensor], **options: Any) -> None:
-        options |= {"examples": tensors, "log": self._log}
-        self.kernel, self._launch = tuner.tune(*self.program, self._target, **options), None
 
     def backward_call(
         self, kept: Sequence[torch.Tensor], heads: Sequence[torch.Tensor | None], wanted: Positions
@@ -88,8 +87,9 @@ class LibraryOperator:
                 inputs=[*known[: derivative.inputs], *backward.inputs[-len(seeded) :]],
                 given=known[derivative.inputs :],
             )
+            places = range(derivative.inputs, len(inputs))
             derivative.operators[key] = LibraryOperator(
-                f"{self._name}_backward", backward, again, self._target, self._log
+                f"{self._name}_backward", backward, again, self._target, self._log, places
             )
         return derivative.operators[key], [*inputs, *kept[derivative.inputs :]]
 
@@ -135,10 +135,7 @@ class LibraryOperator:
             return self.overload(*tensors)
 
     def _run(self, *tensors: torch.Tensor) -> Any:
-        if self._launch is None:
-            self.kernel = self.kernel or tuner.compile(*self.program, self._target, log=self._log)
-            self._launch = on_pytorch_threads(self.kernel)
-        return _as_returned(self._launch(*tensors))
+        return _as_returned(self.kernels(*tensors))
 
     def _fake(self, *tensors: torch.Tensor) -> Any:
         described = (([int(n) for n in y.shape], str(y.dtype)) for y in self.program[1])

@@ -18,9 +18,9 @@ from tvm import te
 from tuner.derivatives import Pass
 from tuner.files import PathLike
 from tuner.kernel import Kernel
-from tuner.operators import listed_outputs
 from tuner.pytorch.library import LibraryOperator
 from tuner.session import DEFAULT_TRIALS
+from tuner.steps import listed_outputs
 
 Formula = Callable[..., Any]
 
@@ -71,7 +71,7 @@ class Operator:
     def kernels(self) -> list[Kernel]:
         """Those compiled so far: each forward kernel, followed by its backward kernels."""
         families = (trace.operator.family() for trace in self._traces.values())
-        return [each.kernel for each in itertools.chain(*families) if each.kernel]
+        return [k for each in itertools.chain(*families) for k in each.kernels.compiled.values()]
 
     def library_call(self, *args: Any, **kwargs: Any) -> tuple[Any, tuple[torch.Tensor, ...]]:
         """The `torch.library` operator that serves this call, and its arguments."""
@@ -93,7 +93,7 @@ class Operator:
             trials = DEFAULT_TRIALS
         share = _FORWARD_SHARE if forward.wanted else 1
         first = trials and math.ceil(share * trials)
-        forward.tune(tensors, trials=first, seconds=seconds and share * seconds, seed=seed)
+        forward.kernels.tune(tensors, trials=first, seconds=seconds and share * seconds, seed=seed)
         if not forward.wanted:
             return
         generator = torch.Generator().manual_seed(seed)
@@ -103,7 +103,7 @@ class Operator:
             kept = forward.kept([*tensors, *results], forward.wanted)
             backward, arguments = forward.backward_call(kept, heads, forward.wanted)
         rest, time_left = trials and trials - (first or 0), seconds and (1 - share) * seconds
-        backward.tune(arguments, trials=rest, seconds=time_left, seed=seed)
+        backward.kernels.tune(arguments, trials=rest, seconds=time_left, seed=seed)
 
     def _resolve(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

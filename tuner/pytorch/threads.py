@@ -23,6 +23,7 @@ _LOOP, _CLOSURE, _TASKS, _FAILED = range(4)
 
 
 def on_pytorch_threads(kernel: Kernel) -> Kernel:
+    """The result holds addresses in this process, so it must not be saved."""
     if kernel.code.requirements.gpu_arch:
         return kernel
     launcher = f"@launcher = private constant ptr inttoptr (i64 {_launcher()[1]} to ptr)"

@@ -13,7 +13,7 @@ from tvm import ir, relax, te, tirx, topi
 
 from tuner import graphs
 from tuner.derivatives import Pass, float_positions, positions
-from tuner.operators import floats_of, listed_outputs
+from tuner.steps import floats_of, listed_outputs
 
 GRAPH = "te_adjoint.graph"
 _BACKWARD = "te_adjoint.backward"

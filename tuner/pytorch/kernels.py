@@ -1,0 +1,63 @@
+"""The kernels of one program: one for each way in which its arguments lie in memory."""
+
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import torch
+from tvm import te
+
+import tuner
+from tuner.files import PathLike
+from tuner.kernel import Kernel
+from tuner.pytorch.layouts import Layout, Layouts, bases, over_bases
+from tuner.pytorch.threads import on_pytorch_threads
+
+Launch = Callable[..., tuple[torch.Tensor, ...]]
+
+
+class Kernels:
+    """`heads` are the positions of the inputs whose layout is for autograd to choose."""
+
+    def __init__(
+        self,
+        program: tuple[Sequence[te.Tensor], Sequence[te.Tensor]],
+        heads: Container[int],
+        target: str,
+        log: PathLike | None,
+    ) -> None:
+        self._program, self._heads, self._target, self._log = program, heads, target, log
+        self.compiled: dict[Layouts, Kernel] = {}
+        self._launches: dict[tuple[tuple[int, ...], ...], Launch] = {}
+
+    def __call__(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        strides = tuple(map(torch.Tensor.stride, tensors))
+        if (launch := self._launches.get(strides)) is None:
+            launch = self._launches[strides] = self._launch(tensors)
+        return launch(*tensors)
+
+    def tune(self, tensors: Sequence[torch.Tensor], **options: Any) -> None:
+        layouts = tuple(map(Layout.of, tensors))
+        options |= {"examples": bases(tensors, layouts), "log": self._log}
+        program = over_bases(*self._program, layouts)
+        self.compiled[layouts] = tuner.tune(*program, self._target, **options)
+        self._launches.clear()
+
+    def _launch(self, tensors: Sequence[torch.Tensor]) -> Launch:
+        layouts = tuple(map(Layout.of, tensors))
+        # Tuning cannot foresee a strided head. To keep what it won, such a head is copied.
+        foreseen = tuple(None if n in self._heads else each for n, each in enumerate(layouts))
+        if foreseen != layouts and self._is_tuned(foreseen):
+            layouts = foreseen
+        kernel = on_pytorch_threads(self._kernel(layouts))
+        return (lambda *views: kernel(*bases(views, layouts))) if any(layouts) else kernel
+
+    def _is_tuned(self, layouts: Layouts) -> bool:
+        if not self._log and layouts not in self.compiled:
+            return False
+        return any(not origin.fallback for origin in self._kernel(layouts).origins)
+
+    def _kernel(self, layouts: Layouts) -> Kernel:
+        if layouts not in self.compiled:
+            program = over_bases(*self._program, layouts)
+            self.compiled[layouts] = tuner.compile(*program, self._target, log=self._log)
+        return self.compiled[layouts]
