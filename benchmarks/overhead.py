@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import timeit
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -16,11 +17,11 @@ import tuner
 from tuner import logfile
 
 
-def best_of_five(run, number=1):
+def best_of_five(run: Callable[[], object], number: int = 1) -> float:
     return min(timeit.repeat(run, number=number, repeat=5)) / number
 
 
-def main():
+def main() -> None:
     a, b = te.placeholder((8, 8)), te.placeholder((8, 8))
     forward = [a, b], [te.compute((8, 8), lambda i, j: a[i, j] * b[i, j])]
     for program in forward, tuner.training_step(*forward):

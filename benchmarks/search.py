@@ -1,13 +1,15 @@
 """What the cost model is worth: trials needed to come within 5% of the best known time.
 
 Random configs of each backward kernel are measured once, into a log that later runs extend.
-Searches are then replayed inside that log. The default config is left out, so that only the
-ranking is compared.
+Searches are then replayed inside that log. The hardware model's own picks, with which the tuner
+starts, are left out, so that only the ranking is compared.
 """
 
 import random
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from held_out import argument_parser, backward_kernel
@@ -32,6 +34,7 @@ class Replay:
     def __init__(self, group: Group, model: CostModel) -> None:
         self._candidates = {candidate.key: candidate for candidate, _ in group}
         self._configs = [candidate.config for candidate, _ in group]
+        self._knobs = {key: set(knobs(c.config)) for key, c in self._candidates.items()}
         self._first = self._configs[int(model.predict([c for c, _ in group]).argmin())]
 
     def default(self) -> Config:
@@ -44,8 +47,9 @@ class Replay:
         return rng.choice(self._configs)
 
     def mutate(self, config: Config, rng: random.Random) -> Config:
-        nearest = sorted(self._configs, key=lambda c: sum(c.get(k) != v for k, v in config.items()))
-        return rng.choice(nearest[1:9])
+        own = self._knobs[canonical(config)]
+        nearest = sorted(self._knobs, key=lambda key: len(self._knobs[key] ^ own))
+        return self._candidates[rng.choice(nearest[1:9])].config
 
     def estimate(self, config: Config) -> float:
         return self._candidates[canonical(config)].estimate
@@ -54,13 +58,23 @@ class Replay:
         return self._candidates[canonical(config)].features
 
 
+def knobs(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """Each plain value of a config, with where it stands."""
+    if isinstance(value, dict | list):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from knobs(part, (*path, key))
+    else:
+        yield (*path, value)
+
+
 def collect(name: str, log: Path, trials: int) -> Group:
     """The trials of the kernel that got most of them, which is the one that takes the time."""
     done = sum(summary.trials for summary in tuner.summarize(log)) if log.exists() else 0
     if done < trials:
         tuner.tune(*backward_kernel(name), trials=trials - done, log=log, seed=done, explore=1)
     task, group = max(logged_groups(log, "cpu"), key=lambda pair: len(pair[1]))
-    return [pair for pair in group if pair[0].config != task.default()]
+    chosen = [task.default(), *task.rivals()]
+    return [pair for pair in group if pair[0].config not in chosen]
 
 
 def guided(group: Group, seed: int) -> list[float]:

@@ -8,7 +8,9 @@ import argparse
 import random
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from tvm import te, topi
 
@@ -16,8 +18,11 @@ import tuner
 from schedules import Machine
 
 
-def pairwise(term, reducer=te.sum):
-    def operator(a, b):
+Operator = Callable[..., te.Tensor]
+
+
+def pairwise(term: Callable[[Any, Any], Any], reducer: Any = te.sum) -> Operator:
+    def operator(a: te.Tensor, b: te.Tensor) -> te.Tensor:
         k = te.reduce_axis((0, a.shape[1]), "k")
         return te.compute(
             (a.shape[0], b.shape[0]), lambda i, j: reducer(term(a[i, k], b[j, k]), axis=k)
@@ -26,26 +31,36 @@ def pairwise(term, reducer=te.sum):
     return operator
 
 
-def gelu(x, bias):
+def gelu(x: te.Tensor, bias: te.Tensor) -> te.Tensor:
     return te.compute(
         x.shape, lambda i, j: (x[i, j] + bias[j]) * (1 + te.erf((x[i, j] + bias[j]) * 0.7071))
     )
 
 
-def per_channel_filter(x, w):
+def per_channel_filter(x: te.Tensor, w: te.Tensor) -> te.Tensor:
     (n, c, length), k = x.shape, te.reduce_axis((0, w.shape[1]), "k")
     shape = n, c, length - w.shape[1] + 1
     return te.compute(shape, lambda n, c, t: te.sum(x[n, c, t + k] * w[c, k], axis=k))
 
 
-def local_products(a, b):
+def local_products(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     (n, _, length), k = a.shape, te.reduce_axis((0, a.shape[1]), "k")
     return te.compute(
         (n, 9, length - 8), lambda n, d, t: te.sum(a[n, k, t] * b[n, k, t + d], axis=k)
     )
 
 
-def operators(rng):
+def interpolate(x: te.Tensor, table: te.Tensor) -> te.Tensor:
+    at = topi.sigmoid(x) * float(int(table.shape[0]) - 2)
+
+    def element(i: Any, j: Any) -> Any:
+        row, weight = te.floor(at[i]).astype("int32"), at[i] - te.floor(at[i])
+        return table[row, j] * (1 - weight) + table[row + 1, j] * weight
+
+    return te.compute((x.shape[0], table.shape[1]), element)
+
+
+def operators(rng: random.Random) -> dict[str, tuple[Operator, list[tuple[int, ...]]]]:
     """Each with input shapes, from sizes that are small (s), medium (m) and large (w)."""
     s, s2 = rng.choices([8, 12, 16, 24, 32, 48], k=2)
     m, m2, m3 = rng.choices([64, 96, 100, 128, 192, 250, 256, 384], k=3)
@@ -82,10 +97,15 @@ def operators(rng):
             lambda x, g, b: topi.nn.instance_norm(x, g, b, 1, [2, 3]),
             [(8, m, side, side), (m,), (m,)],
         ),
+        "interpolate": (interpolate, [(16 * w,), (w2, 2 * s)]),
+        "transposed_conv1d": (
+            lambda x, k: topi.nn.conv1d_transpose_ncw(x, k, 2, 1, "float32", 0),
+            [(8, 2 * s, m), (2 * s, 2 * s2, taps)],
+        ),
     }
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=1200)
     parser.add_argument("--trials", type=int, default=60, help="for each program")
@@ -113,14 +133,8 @@ def main():
         except tuner.TuningError as error:
             print(name, shapes, error, file=sys.stderr)
         else:
-            print(
-                name,
-                shapes,
-                kernel.tuning.trials,
-                "trials",
-                dict(kernel.tuning.failures),
-                flush=True,
-            )
+            outcome = kernel.tuning
+            print(name, shapes, outcome.trials, "trials", dict(outcome.failures), flush=True)
     print("trained on", tuner.train_model(args.log, Machine.of(args.target).kind), "trials")
 
 
