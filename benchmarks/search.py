@@ -31,14 +31,13 @@ NEAR = 1.05
 class Replay:
     """A kernel whose whole space is the configs in a log."""
 
-    def __init__(self, group: Group, model: CostModel) -> None:
+    def __init__(self, group: Group) -> None:
         self._candidates = {candidate.key: candidate for candidate, _ in group}
         self._configs = [candidate.config for candidate, _ in group]
         self._knobs = {key: set(knobs(c.config)) for key, c in self._candidates.items()}
-        self._first = self._configs[int(model.predict([c for c, _ in group]).argmin())]
 
     def default(self) -> Config:
-        return self._first
+        return min(self._configs, key=self.estimate)
 
     def rivals(self) -> list[Config]:
         return []
@@ -81,7 +80,7 @@ def guided(group: Group, seed: int) -> list[float]:
     """Times in the order that the tuner would measure them."""
     seconds = {candidate.key: time for candidate, time in group}
     model, order = CostModel.for_kind("cpu"), [float("inf")]
-    search = KernelSearch(Replay(group, model), random.Random(seed))
+    search = KernelSearch(Replay(group), random.Random(seed))
     while min(order) > min(seconds.values()) and (batch := search.propose(BATCH, model)):
         for config in batch:
             order.append(seconds[canonical(config)])

@@ -14,7 +14,7 @@ from tuner.model import Candidate, CostModel, Group, Space
 from tuner.records import Config, KernelRecord, canonical
 
 # New configs scored for each one offered. Scoring must stay cheaper than measuring.
-_FRESH_SAMPLES = 2
+_FRESH_SAMPLES = 6
 _CHILDREN = 5
 _GENERATIONS = 3
 _KEPT = 400

@@ -57,7 +57,7 @@ def with_nvrtc(source: str, arch: str) -> tuple[bytes, str]:
         find_headers = importlib.import_module("cuda.pathfinder").find_nvidia_header_directory
     except ImportError:
         raise RuntimeError(
-            "CUDA kernels need NVRTC: pip install 'te-adjoint[cuda]', "
+            "CUDA kernels need NVRTC: install the `cuda` extra of te-adjoint, "
             "or set TVM_CUDA_COMPILE_MODE=nvcc to use nvcc"
         ) from None
     folders = filter(None, map(find_headers, ("cudart", "cccl")))
