@@ -80,12 +80,15 @@ class ValueEmitter:
                     return node(op, (a, safe), expr.dtype, None, (expr.lo, expr.hi))
         return None
 
-    def prepare(self, roots: Sequence[Expr]) -> list[Expr]:
-        """Expands `roots` and binds what they share. `value` then gives each result."""
+    def prepare(self, roots: Sequence[Expr], eager: bool = False) -> list[Expr]:
+        """Expands `roots` and binds what they share. `value` then gives each result.
+
+        If `eager`, each root is bound as soon as it can be, which ends its operands' lives early.
+        """
         roots = build.transform(roots, self.expand)
         self._values = {}
         order = walk(roots)
-        uses = Counter(arg for expr in order for arg in expr.args) + Counter(roots)
+        uses = Counter(arg for expr in order for arg in expr.args) + Counter(roots * (1 + eager))
         self.preload([expr for expr in order if expr.op == "load"])
         for expr in order:
             if expr not in self._values and (expr.tensors or is_float(expr.dtype)) and expr.args:
@@ -243,7 +246,7 @@ class ValueEmitter:
             self.statements.append(tirx.IfThenElse(self.condition(condition), statement, None))
 
     def assign(self, pairs: Sequence[tuple[Expr, Expr]]) -> None:
-        prepared = self.prepare([e for cell, value in pairs for e in (*cell.args, value)])
+        prepared = self.prepare([e for cell, value in pairs for e in (*cell.args, value)], eager=True)
         stores = []
         for n, (cell, _) in enumerate(pairs):
             position, mask, value = prepared[3 * n : 3 * n + 3]

@@ -32,6 +32,12 @@ def is_empty(tensor: Tensor) -> bool:
 def _plainer(expr: Expr) -> Expr | None:
     if expr.op == "load" and is_empty(expr.value):
         return const(0, expr.dtype)
+    match expr:
+        # Exact, as distinct floats never differ by zero. With <=, inf - inf would tell them apart.
+        case Expr("lt", (Expr("sub", (a, b)), zero)) if zero.equals(0) and is_float(a.dtype):
+            return a < b
+        case Expr("lt", (zero, Expr("sub", (a, b)))) if zero.equals(0) and is_float(a.dtype):
+            return b < a
     if expr.op == "div" and expr.args[1].is_const:
         mantissa, exponent = math.frexp(expr.args[1].value)
         exact = abs(mantissa) == 0.5 and abs(exponent) < 14

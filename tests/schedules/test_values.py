@@ -1,6 +1,7 @@
 """Edge cases of value, under the default schedule and under random ones."""
 
 import itertools
+import operator
 
 import ml_dtypes
 import numpy as np
@@ -49,6 +50,19 @@ def test_arithmetic_is_not_reassociated():
     ]
     results = run([a, b], outputs, [np.array([1, 1], "f4"), np.array([1e10, np.inf], "f4")])
     np.testing.assert_array_equal(results, [[0, np.nan], [0, np.nan]])
+
+
+def test_the_sign_of_a_difference_is_right_at_the_extremes():
+    values = np.array([0, -0.0, 1e-45, 3e-45, 1, 3e38, -3e38, np.inf, -np.inf, np.nan], "f4")
+    x, tests = te.placeholder(values.shape), [operator.lt, operator.gt, operator.le, operator.ge]
+    difference = te.compute((10, 10), lambda i, j: x[i] - x[j])
+
+    def compared(test):
+        return te.compute((10, 10), lambda i, j: test(difference[i, j], 0.0))
+
+    with np.errstate(all="ignore"):
+        expected = [test(values[:, None] - values, 0) for test in tests]
+    np.testing.assert_array_equal(run([x], list(map(compared, tests)), [values]), expected)
 
 
 def test_softmax_of_masked_and_huge_scores():
