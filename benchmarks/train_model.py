@@ -17,7 +17,6 @@ from tvm import te, topi
 import tuner
 from schedules import Machine
 
-
 Operator = Callable[..., te.Tensor]
 
 

@@ -66,7 +66,10 @@ class Program:
         known = {var for tensor in given for extent in tensor.shape for var in extent.vars}
         for name, size in sizes.items():
             if size not in known:
-                raise ValueError(f"the size {name!r} appears in the shape of no input")
+                raise ValueError(
+                    f"the size {name!r} appears in the shape of no input. "
+                    "If it is a reduce axis, the stage that uses it must reduce over it"
+                )
         names = tuple(t.name for t in inputs), tuple(t.name for t in outputs)
         return cls(tuple(given), tuple(results), tuple(stages), sizes, *names)
 

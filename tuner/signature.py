@@ -93,7 +93,8 @@ class Signature(msgspec.Struct, frozen=True):
         _solve([e for p, (shape, _) in pairs for e in zip(p.shape, shape, strict=True)], sizes)
         if unknown := [name for name in self.sizes if name not in sizes]:
             raise ValueError(
-                f"no shape fixes the size {unknown[0]!r}: pass sizes={{{unknown[0]!r}: ...}}"
+                f"no shape fixes the size {unknown[0]!r}: pass sizes={{{unknown[0]!r}: N}}, "
+                f"or --size {unknown[0]}=N on the command line"
             )
         for position, (parameter, (shape, _)) in enumerate(pairs):
             if shape != parameter.shape_at(sizes):

@@ -33,7 +33,8 @@ class Exporter:
         """The outputs of `stage`. The importer must know every tensor that it reads."""
         if isinstance(stage, Opaque):
             sources = [self._importer.te_tensors[tensor] for tensor in stage.inputs]
-            outputs = extern_like(stage.op, stage.op.name, sources)
+            fitted = map(_in_place_of, stage.op.input_tensors, sources)
+            outputs = extern_like(stage.op, stage.op.name, list(fitted))
         else:
             outputs = self._computed(stage, tag)
         for output, tensor in zip(outputs, stage.outputs, strict=True):
@@ -141,6 +142,11 @@ def extern_like(op: Any, name: str, inputs: Sequence[te.Tensor]) -> list[te.Tens
     buffers = op.input_placeholders, op.output_placeholders
     twin = te._ffi_api.ExternOp(name, "", None, inputs, *buffers, op.body)
     return [twin.output(n) for n in range(op.num_outputs)]
+
+
+def _in_place_of(old: te.Tensor, new: te.Tensor) -> te.Tensor:
+    """An extern operator takes only a tensor with the very extent objects that it was made for."""
+    return new if new.op.same_as(old.op) else te.compute(old.shape, lambda *i: new(*i), new.name)
 
 
 def _constant(value: float, dtype: str) -> Any:

@@ -246,7 +246,9 @@ class ValueEmitter:
             self.statements.append(tirx.IfThenElse(self.condition(condition), statement, None))
 
     def assign(self, pairs: Sequence[tuple[Expr, Expr]]) -> None:
-        prepared = self.prepare([e for cell, value in pairs for e in (*cell.args, value)], eager=True)
+        prepared = self.prepare(
+            [e for cell, value in pairs for e in (*cell.args, value)], eager=True
+        )
         stores = []
         for n, (cell, _) in enumerate(pairs):
             position, mask, value = prepared[3 * n : 3 * n + 3]

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from adjoint.ir import build
 from adjoint.ir.expr import TRUE, Expr, Tensor, axis, is_float, loads, walk
 from adjoint.ir.stage import Opaque, Stage
-from schedules.fusion.dilation import is_dilation
+from schedules.fusion.dilation import is_dilation, skip_gaps
 from schedules.fusion.graph import Graph
-from schedules.fusion.simplify import is_one_hot
+from schedules.fusion.simplify import is_one_hot, tidy
 from schedules.operands import padded_read
 from schedules.work import POLYNOMIAL, Sizes, arithmetic, op_cost
 
@@ -41,11 +41,8 @@ def inline(
         if isinstance(stage, Stage) and stage.reducer is None and users:
             kept = tensor in outputs or len(users) < len(readers[tensor])
             repeats = _evaluations(tensor, users.values(), sizes) - (not kept)
-            cheap = (
-                repeats * _body_cost(stage) <= (0 if kept else budget)
-                or _is_sparse(stage)
-                or is_dilation(stage)
-            )
+            cheap = repeats * _body_cost(stage) <= (0 if kept else budget) or _is_sparse(stage)
+            cheap = cheap or _is_stepped_over(stage, users.values())
             fits = all(len(walk(stage.exprs + u.exprs)) <= LARGEST_BODY for u in users.values())
             if fits and (cheap or (tensor in forced and repeats <= _MOST_FORCED_REPEATS)):
                 stages.update({m: _substituted(user, stage) for m, user in users.items()})
@@ -74,6 +71,12 @@ def _is_sparse(stage: Stage) -> bool:
         case Expr("select", (condition, _, otherwise)):
             return otherwise.equals(0) and is_one_hot(condition)
     return False
+
+
+def _is_stepped_over(stage: Stage, users: Collection[Stage]) -> bool:
+    """Whether it is a dilation, all of whose readers would skip its zeros."""
+    merged = (tidy(_substituted(user, stage)) for user in users)
+    return is_dilation(stage) and all(skip_gaps(user) is not user for user in merged)
 
 
 def _body_cost(stage: Stage) -> float:

@@ -199,8 +199,12 @@ def test_random_strides_describe_the_same_elements():
 
 
 def test_an_extern_operator_takes_a_strided_tensor():
-    running = tuner.pytorch.op(lambda x: topi.cumsum(x, 1))
-    assert_like(lambda x: running(x.T), lambda x: x.T.cumsum(1), *leaves((3, 4)))
+    running = tuner.pytorch.op(lambda x: topi.cumsum(x, 1) * topi.cumsum(x * x, 0))
+    assert_like(
+        lambda x: running(x.T).sum(),
+        lambda x: (x.T.cumsum(1) * x.T.square().cumsum(0)).sum(),
+        *leaves((3, 4)),
+    )
 
 
 def test_tuning_serves_strided_inputs_and_an_expanded_head(tmp_path):

@@ -8,9 +8,10 @@ import pytest
 from random_programs import random_program
 from schedule_tools import assert_same, interpreted, run
 from small_workloads import SMALL, workload_case
-from tvm import te
+from tvm import te, topi
 
 import adjoint
+import tuner
 
 # For a longer hunt: TE_ADJOINT_SEEDS=0:2000 pytest tests/schedules/test_random_schedules.py
 SEEDS = range(*map(int, os.environ.get("TE_ADJOINT_SEEDS", "0:40").split(":")))
@@ -41,3 +42,30 @@ def test_a_workload_under_a_random_config(seed):
     results = run(inputs, outputs, arrays, seed, random_target(seed))
 
     assert_same(results, interpreted(inputs, outputs, arrays), 2e-5)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_a_filter_over_a_random_dilation_of_an_interpolation(seed):
+    rng = random.Random(seed)
+    stride, taps, step, length = (rng.randint(*span) for span in [(2, 4), (5, 9), (1, 2), (3, 11)])
+    shapes = [(rng.choice([3, 9, 30]), 5), (length,), (taps, 5)]
+    table, at, w = inputs = [te.placeholder(shape, "float64") for shape in shapes]
+
+    def sample(i, c):
+        row = te.floor(at[i] * 3).astype("int32")
+        rows = [te.max(te.min(row + n, table.shape[0] - 1), 0) for n in range(3)]
+        return table[rows[0], c] * at[i] + table[rows[1], c] * te.sin(at[i]) + table[rows[2], c]
+
+    spread = topi.nn.dilate(te.compute((length, 5), sample), (stride, 1))
+    padded = topi.nn.pad(spread, (rng.randint(0, 5), 0), (taps, 0))
+    k, flipped = te.reduce_axis((0, taps)), rng.random() < 0.5
+    y = te.compute(
+        ((int(padded.shape[0]) - taps) // step + 1, 5),
+        lambda i, c: te.sum(padded[step * i + (taps - 1 - k if flipped else k), c] * w[k, c], k),
+    )
+    inputs, outputs = tuner.training_step(inputs, y)
+    arrays = [np.random.default_rng(seed).standard_normal(list(map(int, x.shape))) for x in inputs]
+
+    results = run(inputs, outputs, arrays, seed, random_target(seed))
+
+    assert_same(results, interpreted(inputs, outputs, arrays), 1e-9)

@@ -178,6 +178,16 @@ def test_a_scatter_ignores_indices_out_of_range(run, reducer, dtype, seed):
     np.testing.assert_array_equal(run(*case, seed)[0], interpreted(*case)[0])
 
 
+@pytest.mark.parametrize("seed", SEEDS[:2])
+def test_a_transposed_convolution_of_an_interpolation(run, seed):
+    image, grid, w = inputs = list(map(te.placeholder, [(1, 5, 4, 6), (1, 2, 3, 5), (5, 2, 4, 4)]))
+    sampled = topi.image.grid_sample(image, grid)
+    y = topi.nn.conv2d_transpose_nchw(sampled, w, (2, 2), (1, 1), "float32", (0, 0))
+    inputs, outputs = step(y, inputs)
+    arrays = [RNG(0).standard_normal(list(map(int, x.shape)), "f4") for x in inputs]
+    assert_same(run(inputs, outputs, arrays, seed), interpreted(inputs, outputs, arrays), 2e-5)
+
+
 def extern_case():
     x, at, updates = (
         te.placeholder((5, 140)),
