@@ -119,6 +119,7 @@ def main() -> None:
             needed.append(float(((curves > NEAR).sum(1) + 1).mean()))
             axes.step(range(1, len(times) + 1), curves.mean(0), where="post", label=label)
         axes.set(title=name, xlabel="trials", ylabel="best time / best known", xscale="log")
+        axes.set_ylim(0.98, 2)
         axes.legend()
         ratios.append(needed[2] / needed[0])
         shipped, alone = (

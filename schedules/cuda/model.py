@@ -169,7 +169,9 @@ class _Counter:
         for a in part.outputs[0].reduced:
             if a not in windows:
                 counts[a] = min(counts[a], read.width) if abs(strides[a]) == 1 else 1
-        return read.elements(counts)
+        # Crossed reductions take a tile in two orders, and ptxas then holds about half of it.
+        crossed = len({output.reduced for output in part.outputs if output.reduced}) > 1
+        return max(read.elements(counts), crossed * read.elements(self._tiling.registers) // 2)
 
     def _is_masked(self, access: Access) -> bool:
         return access.may_overrun or any(map(self._geometry.is_ragged, access.axes))
