@@ -68,7 +68,8 @@ def knobs(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
 
 def collect(name: str, log: Path, trials: int) -> Group:
     """The trials of the kernel that got most of them, which is the one that takes the time."""
-    done = sum(summary.trials for summary in tuner.summarize(log)) if log.exists() else 0
+    # Trials of a kernel that the generator no longer makes do not count.
+    done = sum(len(group) for _, group in logged_groups(log, "cpu")) if log.exists() else 0
     if done < trials:
         tuner.tune(*backward_kernel(name), trials=trials - done, log=log, seed=done, explore=1)
     task, group = max(logged_groups(log, "cpu"), key=lambda pair: len(pair[1]))

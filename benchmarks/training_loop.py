@@ -41,7 +41,7 @@ def training_step(distance: Form) -> Callable[[], None]:
 
 def training_steps(compiled: bool) -> dict[str, Callable[[], None]]:
     steps = {"ours": training_step(tuner.pytorch.op(l1_distance))}
-    with mock.patch("tuner.pytorch.library.on_pytorch_threads", lambda kernel: kernel):
+    with mock.patch("tuner.pytorch.kernels.on_pytorch_threads", lambda kernel: kernel):
         steps["ours, left on TVM's threads"] = training_step(tuner.pytorch.op(l1_distance))
     broadcast, cdist = FORMS["l1_distance"]
     steps["PyTorch, torch.cdist"] = training_step(cdist)

@@ -140,7 +140,12 @@ class CoreModel:
             held = streamed not in read.strides or distinct < instances
             live = instances / self._instances(reduced.intersection(read.strides))
             registers += distinct < instances and self._vector in read.strides
-            registers += min(live, 4 if ports is not self.ports[-1] else live) if held else 1
+            if ports is self.ports[-1]:
+                registers += live if held else 1
+            elif operations > 1:  # hoisted out of the innermost loop, and live throughout it
+                registers += live
+            else:  # a lone multiply-add takes such values from the stack at no cost
+                registers += min(live, 4) if held else 1
         return registers
 
     def _step_in_window(self, operand: int) -> int:

@@ -64,11 +64,14 @@ class CpuEmitter(ValueEmitter):
         if expr.op == "sub" and is_float(expr.dtype):
             # Fused into x * s - max(x * s), a product would no longer cancel, and exp overflow.
             args = [
-                tirx.call_llvm_pure_intrin(str(value.ty), "llvm.arithmetic.fence", value)
-                if operand.op == "mul"
-                else value
+                _fenced(value) if operand.op == "mul" else value
                 for operand, value in zip(expr.args, args, strict=True)
             ]
+        match expr:
+            # As in abs'. LLVM would negate the scalar, and spend a shuffle to spread it again.
+            case Expr("select", (_, Expr("neg", (x,)) as negated, same)) if same is x:
+                if is_float(x.dtype) and lane_of(x) is None:
+                    args[1] = super().operation(negated, [_fenced(args[2])])
         if expr.op == "isnan":
             operand = self.bind(args[0])
             return tirx.Not(tirx.EQ(operand, operand))
@@ -224,6 +227,11 @@ class CpuEmitter(ValueEmitter):
                 rows[n + block] = self.bind(tirx.Shuffle(pair, [pick + block for pick in low]))
             block //= 2
         return rows
+
+
+def _fenced(value: Any) -> Any:
+    """`value`, hidden from LLVM's algebra."""
+    return tirx.call_llvm_pure_intrin(str(value.ty), "llvm.arithmetic.fence", value)
 
 
 def _zeros(cell: Expr, lanes: int) -> Any:
