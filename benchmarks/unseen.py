@@ -1,4 +1,4 @@
-"""Operators of other kinds, at awkward sizes, that played no part in developing the generator."""
+"""Operators of other kinds, at awkward sizes."""
 
 from collections.abc import Callable
 
