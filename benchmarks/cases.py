@@ -53,6 +53,8 @@ class Case:
 
     @property
     def working_log(self) -> Path:
+        if self.device == "cuda":
+            return self.best_log.parent / "trials" / self.best_log.name
         return BUILD / self.best_log.relative_to(ROOT)
 
     def forward(self) -> tuple[list[te.Tensor], te.Tensor]:
@@ -60,6 +62,17 @@ class Case:
 
     def step(self) -> tuple[list[te.Tensor], list[te.Tensor]]:
         return tuner.training_step(*self.forward())
+
+
+def kept_in(device: str) -> Path:
+    """A GPU is hard to come by, so what one measured stays in the repository."""
+    return ROOT / "logs" / "cuda" if device == "cuda" else BUILD
+
+
+def results_path(chosen: Sequence[Case]) -> Path:
+    unseen = all(case.workload.group == "unseen" for case in chosen)
+    stem = "-".join(["results", *chosen[0].variant, *["unseen"] * unseen])
+    return kept_in(chosen[0].device) / f"{stem}.json"
 
 
 def select(names: Sequence[str], unseen: bool, size: str, device: str, through: str) -> list[Case]:

@@ -16,6 +16,7 @@ from adjoint.ir.stage import Stage
 from schedules import Machine, Program
 from schedules.work import Sizes
 from tuner import hardware
+from tuner.place import Place
 
 _BLOCK = 1024
 
@@ -111,6 +112,8 @@ def _build(schedule: s_tir.Schedule, machine: Machine) -> Any:
 
 def _seconds(module: Any, shapes: Sequence[tuple[int, ...]], machine: Machine) -> float:
     device, function = tvm.device(machine.kind), module["main"]
-    arrays = [tvm.runtime.tensor(np.ones(shape, np.float32), device) for shape in shapes]
+    arrays = [Place(machine).tiled(np.ones(1, np.float32), shape) for shape in shapes]
+    if machine.kind == "cpu":  # this code assumes TVM's alignment
+        arrays = list(map(tvm.runtime.tensor, arrays))
     run: Callable[[], object] = lambda: (function(*arrays), device.sync())  # noqa: E731
-    return median_seconds(run, 0.15)
+    return median_seconds(run, 0.15 if machine.kind == "cpu" else 0.02)

@@ -32,32 +32,22 @@ def pooled_peak(step: Step) -> int:
     """Our results and scratch stay in pools after use. From empty pools, that is the peak."""
     gc.collect()
     buffers.release()
-    return _rise_in_a_new_thread(step, _allocated, _allocated)
+
+    def rise() -> int:
+        before = _allocated()
+        step()
+        return _allocated() - before
+
+    # TVM keeps scratch memory for each calling thread, so a new one must allocate it all.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(rise).result()
 
 
 def gpu_peak(step: Step) -> int:
-    def outside_torch() -> int:
-        free, total = torch.cuda.mem_get_info()
-        return total - free - torch.cuda.memory_reserved()
-
     torch.cuda.reset_peak_memory_stats()
-    return _rise_in_a_new_thread(
-        step,
-        lambda: torch.cuda.memory_allocated() + outside_torch(),
-        lambda: torch.cuda.max_memory_allocated() + outside_torch(),
-    )
-
-
-def _rise_in_a_new_thread(step: Step, before: Callable[[], int], after: Callable[[], int]) -> int:
-    """TVM keeps scratch memory for each calling thread, so a new one must allocate it all."""
-
-    def rise() -> int:
-        start = before()
-        step()
-        return after() - start
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(rise).result()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
 
 
 class _MallocInfo(ctypes.Structure):

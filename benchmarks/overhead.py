@@ -21,16 +21,25 @@ def best_of_five(run: Callable[[], object], number: int = 1) -> float:
     return min(timeit.repeat(run, number=number, repeat=5)) / number
 
 
-def main() -> None:
+def tiny_calls(device: str) -> None:
+    """On a GPU, the host's time to queue a call, which here is longer than the kernel's own."""
     a, b = te.placeholder((8, 8)), te.placeholder((8, 8))
-    forward = [a, b], [te.compute((8, 8), lambda i, j: a[i, j] * b[i, j])]
+    forward = [a, b], [a * b]
+    arrays = {"PyTorch": torch.ones(8, 8, device=device)}
+    arrays |= {"NumPy": np.ones((8, 8), "float32")} if device == "cpu" else {}
     for program in forward, tuner.training_step(*forward):
-        kernel = tuner.compile(*program)
-        for name, array in ("NumPy", np.ones((8, 8), "float32")), ("PyTorch", torch.ones(8, 8)):
+        kernel = tuner.compile(*program, "llvm" if device == "cpu" else device)
+        for name, array in arrays.items():
             seconds = best_of_five(partial(kernel, *[array] * len(program[0])), 2000)
-            print(
-                f"{name} call, {len(program[0])} in, {len(program[1])} out: {1e6 * seconds:.1f} us"
-            )
+            counts = f"{len(program[0])} in, {len(program[1])} out"
+            print(f"{name} call on {device}, {counts}: {1e6 * seconds:.1f} us")
+
+
+def main() -> None:
+    for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
+        tiny_calls(device)
+    a, b = te.placeholder((8, 8)), te.placeholder((8, 8))
+    forward = [a, b], [a * b]
 
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log.jsonl")

@@ -8,27 +8,25 @@ import hashlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch_forms
 from cases import BUILD, Case
-from numpy.typing import NDArray
 from torch import Tensor
 from workloads import Ids
 
-Array = NDArray[Any]
+from tuner.files import replacing
 
 # Of an element's own size plus the typical size in its tensor.
 TOLERANCE = {"float32": 2e-4, "float16": 4e-3}
-_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE = {"cpu": 64, "cuda": 512}
 
 
 class Problem(NamedTuple):
-    inputs: list[Array]
-    head: Array
-    answers: list[Array]
+    inputs: list[Tensor]
+    head: Tensor
+    answers: list[Tensor]
 
 
 def _any_equal(a: Tensor, b: Tensor) -> Tensor:
@@ -57,67 +55,64 @@ _KINKS: dict[str, torch_forms.Form] = {
 _BY_ROWS = {"l1_distance": 1, "gauss_matvec": 1, "log_matmul": 2, "maxplus_matmul": 2}
 
 
-def prepare(case: Case) -> None:
-    """Solves the case, unless its answers are on disk already."""
-    if _path(case).exists():
-        return
-    rng = np.random.default_rng(0)
+def draw(case: Case) -> tuple[list[Tensor], Tensor]:
+    """The inputs and the head, the same in every process."""
+    generator = torch.Generator(case.device).manual_seed(0)
 
-    def normal(shape: Sequence[int]) -> Array:
-        return rng.standard_normal(shape, np.float32).astype(case.dtype, copy=False)
+    def drawn(spec: Sequence[int] | Ids) -> Tensor:
+        if isinstance(spec, Ids):
+            return torch.randint(spec.bound, spec.shape, generator=generator, device=case.device)
+        normal = torch.randn(spec, generator=generator, device=case.device)
+        return normal.to(getattr(torch, case.dtype))
 
-    inputs = [
-        rng.integers(spec.bound, size=spec.shape) if isinstance(spec, Ids) else normal(spec)
-        for spec in case.shapes
-    ]
-    head = normal([int(extent) for extent in case.forward()[1].shape])
-    answers = _solve(case, inputs, head)
-    draft = _path(case).with_suffix(".draft.npz")
-    draft.parent.mkdir(parents=True, exist_ok=True)
-    for outdated in draft.parent.glob(f"{case.name}-{case.size}-*"):
-        outdated.unlink()
-    np.savez(draft, *inputs, head, *answers)
-    draft.replace(_path(case))
+    return list(map(drawn, case.shapes)), drawn([int(n) for n in case.forward()[1].shape])
 
 
 def load(case: Case) -> Problem:
-    with np.load(_path(case)) as file:
-        arrays, count = list(file.values()), len(case.shapes)
-    return Problem(arrays[:count], arrays[count], arrays[count + 1 :])
+    """A CPU's answers are kept on disk. A GPU solves the case faster than it could read them."""
+    if case.device == "cpu" and _path(case).exists():
+        return Problem(*torch.load(_path(case), weights_only=True))
+    inputs, head = draw(case)
+    problem = Problem(inputs, head, _solve(case, inputs, head))
+    if case.device == "cpu":
+        for outdated in _path(case).parent.glob(f"{case.name}-{case.size}-*"):
+            outdated.unlink()
+        with replacing(_path(case)) as draft:
+            torch.save(tuple(problem), draft)
+    return problem
 
 
-def error(results: Sequence[Array], answers: Sequence[Array]) -> float:
+def error(results: Sequence[Tensor], answers: Sequence[Tensor]) -> float:
     """The worst element's error, in the unit of TOLERANCE."""
     worst = 0.0
     for result, answer in zip(results, answers, strict=True):
-        if result.shape != answer.shape or not np.isfinite(result).all():
+        if result.shape != answer.shape or not result.isfinite().all():
             return math.inf
-        typical = np.sqrt(np.mean(np.square(answer), dtype=np.float64)).astype(answer.dtype)
-        worst = max(worst, float(np.max(np.abs(result - answer) / (np.abs(answer) + typical))))
+        typical = answer.square().mean(dtype=torch.float64).sqrt().item()
+        worst = max(worst, ((result - answer).abs() / (answer.abs() + typical)).max().item())
     return worst
 
 
 def _path(case: Case) -> Path:
     sources = Path(__file__).read_text() + Path(torch_forms.__file__).read_text()
     digest = hashlib.sha256(f"{case.shapes}{sources}".encode()).hexdigest()[:12]
-    return BUILD / "answers" / f"{case.name}-{case.size}-{digest}.npz"
+    return BUILD / "answers" / f"{case.name}-{case.size}-{digest}.pt"
 
 
-def _solve(case: Case, arrays: list[Array], head: Array) -> list[Array]:
+def _solve(case: Case, inputs: list[Tensor], head: Tensor) -> list[Tensor]:
     """The output and the gradients. Zeroes `head` at the kinks."""
-    inputs = [torch.from_numpy(array).to(case.device) for array in arrays]
     inputs = [x.double().requires_grad_() if x.is_floating_point() else x for x in inputs]
     sliced = _BY_ROWS.get(case.name, 0)
-    step = len(head) if not sliced else 1 if head.ndim > 2 else _ROWS_AT_ONCE
+    step = len(head) if not sliced else 1 if head.ndim > 2 else _ROWS_AT_ONCE[case.device]
     outputs = []
     for start in range(0, len(head), step):
         rows = slice(start, start + step)
         part = [x[rows] for x in inputs[:sliced]] + inputs[sliced:]
         if case.name in _KINKS:
             with torch.no_grad():
-                head[rows] *= ~_KINKS[case.name](*part).cpu().numpy()
+                head[rows] *= ~_KINKS[case.name](*part)
         output = torch_forms.FORMS[case.name][0](*part)
-        torch.autograd.backward(output, torch.from_numpy(head[rows]).to(output))
+        torch.autograd.backward(output, head[rows].to(output))
         outputs.append(output.detach())
     answers = [torch.cat(outputs), *(x.grad for x in inputs if x.grad is not None)]
-    return [answer.float().cpu().numpy() for answer in answers]
+    return [answer.float() for answer in answers]

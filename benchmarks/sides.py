@@ -1,6 +1,9 @@
 """Times one side on one case. A side is one of ours, or a peer."""
 
+import contextlib
 import functools
+import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,18 +11,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import memory
-import numpy as np
 import reference
 import torch
 import torch_forms
 from cases import Case
-from reference import Array, Problem
+from reference import Problem
 from results import PEERS, Measurement
 
 import tuner
 
 Step = Callable[[], Sequence[Any]]
 """Gives the output and the gradients, once they are computed."""
+
+
+_SECONDS = {"cpu": 0.5, "cuda": 0.1}  # of timing, for each form
 
 
 class Contender(NamedTuple):
@@ -30,21 +35,30 @@ class Contender(NamedTuple):
 
 def measure(side: str, case: Case) -> Measurement:
     """The side's fastest form among those that give the right values."""
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
     problem = reference.load(case)
     best, complaints = Measurement(), []
     for number, contender in enumerate(_contenders(side, case, problem), 1):
         try:
-            error = reference.error(list(map(_to_numpy, contender.step())), problem.answers)
+            error = reference.error(list(map(_to_torch, contender.step())), problem.answers)
         except torch.OutOfMemoryError:
             complaints.append(f"form {number} runs out of memory")
             continue
         if error > reference.TOLERANCE[case.dtype]:
             complaints.append(f"form {number} gives wrong values (error {error:.1e})")
-        elif (seconds := median_seconds(contender.step)) < (best.seconds or np.inf):
+        elif (seconds := median_seconds(contender.step, _SECONDS[case.device])) < (
+            best.seconds or math.inf
+        ):
             best = Measurement(seconds, contender.peak_bytes(), error, contender.note)
     best.note = "; ".join(filter(None, [best.note, *complaints]))
     return best
+
+
+def rehearse(side: str, case: Case) -> None:
+    """Compiles the side's forms into their caches on disk. Several of these may run at once."""
+    os.environ["TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE"] = "0"  # choices made on a busy device
+    for contender in _contenders(side, case, Problem(*reference.draw(case), [])):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            contender.step()
 
 
 def median_seconds(run: Callable[[], object], seconds: float = 0.5) -> float:
@@ -62,13 +76,12 @@ def median_seconds(run: Callable[[], object], seconds: float = 0.5) -> float:
     return statistics.median(times)
 
 
-def torch_inputs(case: Case, problem: Problem) -> list[torch.Tensor]:
-    """In PyTorch's own memory, which is aligned as its kernels like it."""
-    tensors = [torch.tensor(array, device=case.device) for array in problem.inputs]
-    return [tensor.requires_grad_(tensor.is_floating_point()) for tensor in tensors]
+def leaves(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
 
 
 def _contenders(side: str, case: Case, problem: Problem) -> Iterator[Contender]:
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
     if side == "jax":
         yield _jax(case, problem)
     elif side in PEERS:
@@ -88,7 +101,7 @@ def _ours(case: Case, problem: Problem, log: Path | None) -> Contender:
         kernels = operator.kernels
     else:
         kernels = [tuner.compile(*case.step(), case.target, log=log)]
-        arrays = [torch.tensor(a, device=case.device) for a in (*problem.inputs, problem.head)]
+        arrays = [*problem.inputs, problem.head]
         given = arrays if case.device == "cuda" else [tensor.numpy() for tensor in arrays]
         contender = _on(case.device, functools.partial(kernels[0], *given), ours=True)
     origins = [origin for kernel in kernels for origin in kernel.origins]
@@ -99,7 +112,7 @@ def _ours(case: Case, problem: Problem, log: Path | None) -> Contender:
 
 
 def _autograd(function: torch_forms.Form, case: Case, problem: Problem, ours: bool) -> Contender:
-    inputs, head = torch_inputs(case, problem), torch.tensor(problem.head, device=case.device)
+    inputs, head = leaves(problem.inputs), problem.head
     floats = [tensor for tensor in inputs if tensor.requires_grad]
 
     def step() -> Sequence[Any]:
@@ -115,17 +128,14 @@ def _jax(case: Case, problem: Problem) -> Contender:
 
     if case.dtype == "float32":
         jax.config.update("jax_default_matmul_precision", "highest")  # type: ignore[no-untyped-call]
-    device = jax.devices(case.device)[0]
-    floats, ids = (
-        [jax.device_put(array, device) for array in problem.inputs if array.dtype.kind == kind]
-        for kind in "fi"
-    )
+    floats = [jax.dlpack.from_dlpack(x) for x in problem.inputs if x.is_floating_point()]
+    ids = [jax.dlpack.from_dlpack(x.int()) for x in problem.inputs if not x.is_floating_point()]
 
     def step(floats: list[Any], ids: list[Any], head: Any) -> Sequence[Any]:
         output, pull = jax.vjp(lambda *xs: jax_forms.FORMS[case.name](*xs, *ids), *floats)
         return output, *pull(head)
 
-    args, jitted = (floats, ids, jax.device_put(problem.head, device)), jax.jit(step)
+    args, jitted = (floats, ids, jax.dlpack.from_dlpack(problem.head)), jax.jit(step)
     plan: Any = jitted.lower(*args).compile().memory_analysis()
     wait: Callable[[Any], Sequence[Any]] = jax.block_until_ready
     return Contender(
@@ -144,5 +154,5 @@ def _on(device: str, step: Step, ours: bool) -> Contender:
     return Contender(step, functools.partial(memory.pooled_peak if ours else memory.peak, step))
 
 
-def _to_numpy(array: Any) -> Array:
-    return np.asarray(array.detach().cpu().numpy() if isinstance(array, torch.Tensor) else array)
+def _to_torch(array: Any) -> torch.Tensor:
+    return array.detach() if isinstance(array, torch.Tensor) else torch.from_dlpack(array)

@@ -78,4 +78,17 @@ _SHAPES: dict[Callable[..., te.Tensor], Shapes] = {
     causal_conv: [(7, 37, 1021), (53, 37, 5)],
     bilinear_form: [(1009, 37), (1009, 43), (29, 37, 43)],
 }
-UNSEEN = {f.__name__: Workload("unseen", f, shapes, cuda=shapes) for f, shapes in _SHAPES.items()}
+# The same, with enough work for a GPU.
+_CUDA_SHAPES: dict[Callable[..., te.Tensor], Shapes] = {
+    chamfer: [(24, 6131, 3), (24, 4099, 3)],
+    additive_scores: [(60, 301, 83), (60, 257, 83), (83,)],
+    rotary: [(24, 14, 2039, 78), (2039, 39)],
+    group_norm_silu: [(88, 182, 74, 53), (182,), (182,)],
+    grid_sample: [(40, 19, 183, 166), (40, 2, 177, 158)],
+    neighbour_sum: [(300007, 67), (300007, 13), Ids((300007, 13), 300007)],
+    causal_conv: [(56, 74, 4084), (106, 74, 5)],
+    bilinear_form: [(20011, 74), (20011, 86), (58, 74, 86)],
+}
+UNSEEN = {
+    f.__name__: Workload("unseen", f, shapes, cuda=_CUDA_SHAPES[f]) for f, shapes in _SHAPES.items()
+}

@@ -7,12 +7,14 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm.target import codegen
+
+from schedules.cuda.devices import architectures
 
 _TYPICAL_CACHES = {1: 32 * 2**10, 2: 512 * 2**10}
 _EMITTED = re.compile(
@@ -31,6 +33,7 @@ class Machine:
     vector_registers: int
     l1_bytes: int
     l2_bytes: int
+    gpu: int = 0  # which of this machine's GPUs; no part of the target
 
     @staticmethod
     def of(target: str | dict[str, Any] | tvm.target.Target | Machine) -> Machine:
@@ -38,6 +41,9 @@ class Machine:
             return target
         if target in ("llvm", "cuda"):
             target = {"kind": target}
+        if isinstance(target, str) and (numbered := re.fullmatch(r"cuda:([0-9]+)", target)):
+            gpu = int(numbered[1])
+            return replace(Machine.of({"kind": "cuda", "arch": _arch_of(gpu)}), gpu=gpu)
         if not isinstance(target, dict):
             target = json.loads(str(_parse(target)))
         spec = {key: value for key, value in target.items() if key not in ("keys", "tag", "host")}
@@ -48,7 +54,7 @@ class Machine:
         elif spec.get("kind") != "cuda":
             raise ValueError(f"the target kind must be 'llvm' or 'cuda', not {spec.get('kind')!r}")
         elif "arch" not in spec:
-            spec = _this_gpu() | spec
+            spec["arch"] = _arch_of(0)
         return _describe(json.dumps(spec, sort_keys=True))
 
     @property
@@ -72,7 +78,7 @@ def _parse(target: Any) -> tvm.target.Target:
         return tvm.target.Target(target)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(
-            f"{target!r} is not a target: use 'llvm', 'cuda' or a dict such as "
+            f"{target!r} is not a target: use 'llvm', 'cuda', 'cuda:1' or a dict such as "
             f"{{'kind': 'llvm', 'mcpu': 'haswell'}} ({str(error).strip().splitlines()[-1]})"
         ) from None
 
@@ -96,13 +102,15 @@ def _this_cpu() -> dict[str, Any]:
     return model | ({"mattr": hidden} if hidden else {})
 
 
-def _this_gpu() -> dict[str, Any]:
-    if not tvm.cuda().exist:
+def _arch_of(gpu: int) -> str:
+    if not (found := architectures()):
         raise RuntimeError(
-            "target 'cuda' needs a GPU and none was found; to compile without one, "
-            "name the architecture: {'kind': 'cuda', 'arch': 'sm_90'}"
+            "target 'cuda' needs a GPU and the `cuda` extra, and no GPU was found; to compile "
+            "without one, name the architecture: {'kind': 'cuda', 'arch': 'sm_90'}"
         )
-    return {"arch": f"sm_{tvm.cuda().compute_version.replace('.', '')}"}
+    if gpu >= len(found):
+        raise ValueError(f"there is no cuda:{gpu}: the last GPU here is cuda:{len(found) - 1}")
+    return found[gpu]
 
 
 @functools.cache

@@ -63,11 +63,11 @@ class Program:
             while name in sizes:
                 name += "'"
             sizes[name] = size
-        known = {var for tensor in given for extent in tensor.shape for var in extent.vars}
+        known = {var for t in (*given, *results) for extent in t.shape for var in extent.vars}
         for name, size in sizes.items():
             if size not in known:
                 raise ValueError(
-                    f"the size {name!r} appears in the shape of no input. "
+                    f"the size {name!r} appears in the shape of no input or output. "
                     "If it is a reduce axis, the stage that uses it must reduce over it"
                 )
         names = tuple(t.name for t in inputs), tuple(t.name for t in outputs)

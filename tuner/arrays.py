@@ -1,12 +1,10 @@
 """NumPy, PyTorch and TVM arrays behind one interface."""
 
 import abc
-import contextlib
 import functools
 import math
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +15,7 @@ import tvm_ffi
 from adjoint.ir.expr import numpy_dtype
 from schedules.cuda.limits import ALIGNMENT
 from tuner import buffers
+from tuner.entries import Entries
 from tuner.signature import Shape
 
 
@@ -30,9 +29,9 @@ class Kind(abc.ABC):
         """ "cpu", or a device such as "cuda:0"."""
         return str(array.device).replace("cpu:0", "cpu")
 
-    def on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
-        """Surrounds a call on a GPU."""
-        return contextlib.nullcontext()
+    def launcher(self, entries: Entries, device: Any) -> Callable[..., None]:
+        """What runs a CUDA kernel on these arrays. TVM's own take scratch from TVM's pool."""
+        return entries.main
 
     @abc.abstractmethod
     def argument(self, array: Any) -> Any:
@@ -100,23 +99,22 @@ class NumPyKind(Kind):
 class TorchKind(Kind):
     """TVM's FFI launches on PyTorch's current stream whenever it is handed a CUDA tensor."""
 
-    _last_streams = threading.local()
-
     @functools.cached_property
     def _torch(self) -> Any:
         return sys.modules["torch"]
 
-    @contextlib.contextmanager
-    def on(self, device: Any) -> Iterator[None]:
+    def launcher(self, entries: Entries, device: Any) -> Callable[..., None]:
         cuda = self._torch.cuda
-        with cuda.device(device):  # TVM switches to the arrays' device and would leave it current
-            # A thread's kernels share scratch memory, so they must not overlap across streams.
-            stream, streams = cuda.current_stream(), vars(self._last_streams)
-            last = streams.get(str(device), stream)
-            if last != stream and not cuda.is_current_stream_capturing():
-                stream.wait_stream(last)
-            streams[str(device)] = stream
-            yield
+        launch = entries.with_scratch(
+            lambda size: self.allocator((size,), "uint8", device),
+            lambda: cuda.current_stream(device).synchronize(),
+        )
+
+        def launch_there(*args: Any) -> None:
+            with cuda.device(device):  # TVM switches to the arrays' GPU, and would stay there
+                launch(*args)
+
+        return launch_there if cuda.device_count() > 1 else launch
 
     def argument(self, array: Any) -> Any:
         if self.is_dense(array):

@@ -4,14 +4,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import tvm
-
-from adjoint.ir.evaluate import Array
-from schedules import Program
+from schedules import Machine, Program
 from tuner import timing
 from tuner.compiler import compile, sizes_of
 from tuner.kernel import Kernel
 from tuner.logfile import Logs
+from tuner.place import Place, Placed
 from tuner.samples import draw_inputs
 
 
@@ -20,16 +18,17 @@ def sample_inputs(
     outputs: Sequence[Any],
     target: Any = "llvm",
     sizes: Mapping[str, int] | None = None,
-) -> list[Array]:
+) -> list[Placed]:
     program = Program.from_te(inputs, outputs)
     values = dict(zip(program.sizes.values(), sizes_of(program, sizes or {}), strict=True))
     kernel = compile(inputs, outputs, target, sizes=sizes)
     return draw_inputs(
+        Place(Machine.of(target)),
         program.inputs,
         program.stages,
         values,
         0,
-        lambda arrays: list(kernel(*arrays, sizes=sizes)),
+        lambda arrays: kernel(*arrays, sizes=sizes),
     )
 
 
@@ -41,19 +40,19 @@ def time_calls(
     log: Logs | None,
     seconds: float,
 ) -> dict[str, list[float]]:
-    """Wall times of the default kernel and of the log's, with allocation of outputs included."""
+    """Wall times of the default kernel and of the log's. On a CPU they include allocation."""
     kernels = {"default": compile(inputs, outputs, target, sizes=sizes)}
     if log:
         kernels["tuned"] = compile(inputs, outputs, target, sizes=sizes, log=log)
     arrays = sample_inputs(inputs, outputs, target, sizes)
-    on_gpu = kernels["default"].code.requirements.gpu_arch
-    if on_gpu:
-        arrays = [tvm.runtime.tensor(array, tvm.cuda()) for array in arrays]
+    gpu = Place(Machine.of(target)).gpu
+    # TVM's arrays come straight from cudaMalloc, which takes longer than most kernels.
+    out = kernels["default"](*arrays, sizes=sizes) if gpu else None
 
     def call(kernel: Kernel) -> None:
-        kernel(*arrays, sizes=sizes)
-        if on_gpu:
-            tvm.cuda().sync()
+        kernel(*arrays, out=out, sizes=sizes)
+        if gpu:
+            gpu.sync()
 
     samplers = [timing.wall_clock(functools.partial(call, kernel)) for kernel in kernels.values()]
     return dict(zip(kernels, timing.time_in_turns(samplers, seconds), strict=True))

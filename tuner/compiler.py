@@ -1,6 +1,5 @@
 """From a program and a choice of configs to a kernel, through the disk cache."""
 
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import tvm
 from schedules import Machine, Plan, Program, build
 from schedules.task import ConfigError, Task
 from tuner import cache
+from tuner.binary import Binary, source_of
 from tuner.errors import LogWarning
 from tuner.hardware import Requirements, device_name
 from tuner.history import Choice, History, Sizes
@@ -113,28 +113,32 @@ def configs_of(origins: Sequence[Origin]) -> dict[str, Config]:
 
 
 def kernel_for(program: Program, machine: Machine, choice: Choice, symbol: str = "main") -> Kernel:
-    requirements, signature = Requirements.of(machine), Signature.of(program)
+    requirements = Requirements.of(machine)
+    if requirements.gpu_arch and requirements.unmet():  # TVM could not load device code back
+        module, origins = _built(program, machine, choice, symbol)
+        source = source_of(module)
+    else:
+        binary, origins, module = binary_for(program, machine, choice, symbol)
+        module, source = binary.load() if module is None else module, binary.source
+    code = Code(module, source, requirements, symbol, gpu=machine.gpu)
+    return Kernel(Signature.of(program), code, origins)
+
+
+def binary_for(
+    program: Program, machine: Machine, choice: Choice, symbol: str = "main"
+) -> tuple[Binary, list[Origin], Any]:
+    """The last is the module, if it had to be built."""
     key = cache.key_of(program.key, machine.target, choice, symbol)
-    # Without a GPU, TVM can neither compile device code nor load it back.
-    cached = not (requirements.gpu_arch and requirements.unmet())
-    if cached and (entry := cache.fetch(key, requirements, symbol)):
-        return Kernel(signature, *entry)
+    if entry := cache.fetch(key):
+        return *entry, None
+    module, origins = _built(program, machine, choice, symbol)
+    cache.store(key, binary := Binary.of(module), origins)
+    return binary, origins, module
+
+
+def _built(
+    program: Program, machine: Machine, choice: Choice, symbol: str
+) -> tuple[Any, list[Origin]]:
     plan, origins = resolve(program, machine, choice)
     function = plan.schedule(configs_of(origins)).mod["main"].with_attr("global_symbol", symbol)
-    module = build(tvm.IRModule({symbol: function}), machine)
-    code = Code(module, _source(module), requirements, symbol)
-    if cached:
-        cache.store(key, code, origins)
-    return Kernel(signature, code, origins)
-
-
-def _source(module: Any) -> str:
-    if module.imports:
-        return str(module.imports[0].inspect_source())
-    # TVM names alias sets after addresses in its own heap, which differ in every process.
-    numbers: dict[str, int] = {}
-    return re.sub(
-        r'(?<=!")0x[0-9a-f]+',
-        lambda address: f"buffer{numbers.setdefault(address[0], len(numbers))}",
-        module.inspect_source("ll"),
-    )
+    return build(tvm.IRModule({symbol: function}), machine), origins

@@ -6,16 +6,17 @@ the nudge moved it. Everywhere else the check is tight enough to catch one wrong
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from tvm import te, tirx
 
 from adjoint.ir.evaluate import Array
 from adjoint.ir.expr import is_float, numpy_dtype
-from tuner import buffers
-from tuner.samples import thinned
+from tuner.place import Place, Placed, dtype_of, size_of
 
-_CHUNK = 1 << 16
+_NUDGES = 65521  # a prime, so that no stride of a tensor lines up with their period
 
 
 def _epsilon(dtype: str) -> float:
@@ -28,78 +29,104 @@ def rounding_of(dtypes: Iterable[str]) -> float:
     return epsilon * (4 if epsilon > 1e-4 else 512)
 
 
-def nudged(array: Array, direction: int, seed: int) -> Array:
+def nudged(place: Place, array: Placed, direction: int, seed: int) -> Placed:
     """`array` with each float moved by some dozens of ulps; the two directions mirror."""
-    if not is_float(array.dtype.name):
+    if not is_float(dtype := dtype_of(array)):
         return array
-    epsilon = _epsilon(array.dtype.name)
-    noise = np.random.default_rng(seed).uniform(-1, 1, min(array.size, 65521))
-    factor = 1 + direction * epsilon * (2 if epsilon > 1e-4 else 64) * noise
-    result = np.resize(factor.astype(array.dtype), array.shape)
-    result *= array
-    return result
+    epsilon = _epsilon(dtype)
+    noise = np.random.default_rng(seed).uniform(-1, 1, min(size_of(array), _NUDGES))
+    factors = 1 + direction * epsilon * (2 if epsilon > 1e-4 else 64) * noise
+    return place.apply(
+        _product, array, place.tiled(factors.astype(numpy_dtype(dtype)), array.shape)
+    )
 
 
 class Expected:
-    def __init__(self, values: Array, neighbours: Sequence[Array], rounding: float) -> None:
-        self.values = values
-        self._is_float = is_float(values.dtype.name)
-        self._wide = np.dtype("float32" if self._is_float and values.itemsize < 8 else "float64")
-        flat = values.reshape(-1)
-        self.slack = np.zeros(flat.size, self._wide)
-        if not self._is_float:
-            for neighbour in neighbours:
-                self.slack[neighbour.reshape(-1) != flat] = np.inf
-            return
-        with np.errstate(all="ignore"):
-            moved = thinned(neighbours[0]) - thinned(values)
-            floor = rounding * _typical(thinned(values)) + 4 * _typical(moved)
-            floor += float(ml_dtypes.finfo(values.dtype).smallest_normal)
-            for part in _chunks(flat.size):
-                exact, slack = flat[part].astype(self._wide), self.slack[part]
-                for neighbour in neighbours:
-                    np.fmax(slack, 2 * np.abs(neighbour.reshape(-1)[part] - exact), out=slack)
-                slack += rounding * np.abs(exact) + floor
-                slack[np.isinf(exact)] = 0
+    """`neighbours` are the two results for nudged inputs. They are not kept."""
 
-    def poison(self) -> Array:
+    def __init__(
+        self, place: Place, values: Placed, neighbours: Sequence[Placed], rounding: float
+    ) -> None:
+        self._place, self.values = place, values
+        floor = 0.0
+        if is_float(dtype := dtype_of(values)):
+            sample = place.thinned(values)
+            with np.errstate(all="ignore"):
+                moved = place.thinned(neighbours[0]) - sample
+            floor = rounding * _typical(sample) + 4 * _typical(moved)
+            floor += float(ml_dtypes.finfo(numpy_dtype(dtype)).smallest_normal)
+        limits = np.array([rounding, floor], _wide(dtype))
+        self._slack = place.apply(_slack, values, *neighbours, limits=limits)
+
+    def poison(self) -> Placed:
         """A buffer in which no element would pass."""
-        buffer = buffers.empty(self.values.shape, self.values.dtype)
-        if not self._is_float:
-            return np.invert(self.values, out=buffer)
-        buffer.fill(np.nan)
-        buffer[np.isnan(self.values)] = 0
-        return buffer
+        return self._place.apply(_poison, self.values)
 
-    def mismatch(self, actual: Array) -> str | None:
+    def mismatch(self, actual: Placed) -> str | None:
         """Describes the first wrong element, if there is one."""
-        flat, expected = actual.reshape(-1), self.values.reshape(-1)
-        for part in _chunks(flat.size):
-            wrong = self.outside(flat[part], part)
-            if wrong.any():
-                at = part.start + int(wrong.argmax())
-                index = [int(i) for i in np.unravel_index(at, actual.shape)]
-                return f"element {index} is {flat[at]}, not {expected[at]}"
-        return None
+        if (first := self._place.first(_wrong, actual, self.values, self._slack)) is None:
+            return None
+        index = [int(i) for i in np.unravel_index(first, tuple(actual.shape))]
+        (found,), (wanted,) = (
+            self._place.picked(a, np.array([first])) for a in (actual, self.values)
+        )
+        return f"element {index} is {found}, not {wanted}"
 
-    def outside(self, actual: Array, where: slice | Array, leeway: int = 1) -> Array:
-        """Which of the values given for the flat positions `where` are wrong."""
-        expected = self.values.reshape(-1)[where]
-        wrong: Array = actual != expected
-        if not wrong.any():
-            return wrong
-        if not self._is_float:
-            return np.where(self.slack[where] == 0, wrong, False)
-        with np.errstate(all="ignore"):
-            error = np.abs(actual.astype(self._wide, copy=False) - expected)
-            wrong &= ~(error <= leeway * self.slack[where])
-        if wrong.any():
-            wrong &= ~(np.isnan(actual) & np.isnan(expected))
-        return wrong
+    def outside(self, actual: Array, positions: Array, leeway: int = 1) -> Array:
+        """Which of the values given for the flat `positions` are wrong."""
+        place = self._place
+        values, slack = (place.picked(array, positions) for array in (self.values, self._slack))
+        given = actual.astype(values.dtype), values, leeway * slack
+        return place.get(place.apply(_wrong, *map(place.put, given)))
 
 
-def _chunks(size: int) -> list[slice]:
-    return [slice(start, start + _CHUNK) for start in range(0, size, _CHUNK)]
+def _wide(dtype: Any) -> str:
+    return "float64" if dtype == "float64" else "float32"
+
+
+def _product(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    return te.compute(a.shape, lambda i: a[i] * b[i])
+
+
+def _slack(values: te.Tensor, *neighbours: te.Tensor, limits: te.Tensor) -> te.Tensor:
+    zero, infinity = (tirx.const(number, limits.dtype) for number in (0.0, np.inf))
+
+    def of_integer(i: Any) -> Any:
+        moved = tirx.any(*(neighbour[i] != values[i] for neighbour in neighbours))
+        return tirx.Select(moved, infinity, zero)
+
+    def of_float(i: Any) -> Any:
+        exact, moved = values[i].astype(limits.dtype), zero
+        for neighbour in neighbours:
+            distance = te.abs(neighbour[i].astype(limits.dtype) - exact)
+            moved = tirx.Select(distance > moved, distance, moved)  # which passes over a NaN
+        slack = 2 * moved + limits[0] * te.abs(exact) + limits[1]
+        return tirx.Select(te.abs(exact) < infinity, slack, zero)
+
+    return te.compute(values.shape, of_float if is_float(str(values.dtype)) else of_integer)
+
+
+def _poison(values: te.Tensor) -> te.Tensor:
+    def element(i: Any) -> Any:
+        if not is_float(str(values.dtype)):
+            return tirx.Not(values[i]) if values.dtype == "bool" else ~values[i].asobject()
+        is_nan = tirx.isnan(values[i].astype(_wide(values.dtype)))
+        return tirx.Select(is_nan, *(tirx.const(x, "float32") for x in (0.0, np.nan))).astype(
+            values.dtype
+        )
+
+    return te.compute(values.shape, element)
+
+
+def _wrong(actual: te.Tensor, values: te.Tensor, slack: te.Tensor) -> te.Tensor:
+    def element(i: Any) -> Any:
+        if not is_float(str(values.dtype)):
+            return tirx.all(actual[i] != values[i], slack[i] <= 0)
+        a, b = (x[i].astype(slack.dtype) for x in (actual, values))
+        both_nan = tirx.all(tirx.isnan(a), tirx.isnan(b))
+        return tirx.Not(tirx.any(tirx.EQ(a, b), te.abs(a - b) <= slack[i], both_nan))
+
+    return te.compute(values.shape, element)
 
 
 def _typical(sample: Array) -> float:

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import tvm
 
+from schedules.cuda.devices import architectures, runs_on
 from schedules.machine import Machine, absent_features, available_cores, emitted_features
 from tuner.errors import HardwareError
 
@@ -38,8 +39,15 @@ class Requirements(msgspec.Struct, frozen=True):
         features = emitted_features(machine.cpu_features)
         return cls(_processor(triple), features, machine.target.get("arch"))
 
-    def unmet(self) -> str | None:
-        """Why this machine cannot run the code, if it cannot."""
+    def gpus(self) -> list[int]:
+        """Those of this machine that can run the code."""
+        arch = self.gpu_arch
+        return (
+            [n for n, found in enumerate(architectures()) if runs_on(arch, found)] if arch else []
+        )
+
+    def unmet(self, gpu: int | None = None) -> str | None:
+        """Why this machine cannot run the code, on `gpu` or else on any, if it cannot."""
         here = _processor(tvm.target.codegen.llvm_get_system_triple())
         if self.processor != here:
             return f"the kernel was compiled for {self.processor}, and this machine is {here}"
@@ -47,15 +55,14 @@ class Requirements(msgspec.Struct, frozen=True):
             return f"the kernel needs instructions that this CPU lacks: {', '.join(missing)}"
         if self.gpu_arch is None:
             return None
-        if not tvm.cuda().exist:
+        if not (found := architectures()):
             return f"the kernel needs a CUDA GPU ({self.gpu_arch}), and none was found"
-        version = tvm.cuda().compute_version.replace(".", "")
-        if int(version) < int(re.sub(r"\D", "", self.gpu_arch)):
-            return f"the kernel needs {self.gpu_arch}, and this GPU is sm_{version}"
+        if not (usable := self.gpus()) or gpu not in (None, *usable):
+            return f"the kernel is for {self.gpu_arch}, and cuda:{gpu or 0} is {found[gpu or 0]}"
         return None
 
-    def check(self) -> None:
-        if reason := self.unmet():
+    def check(self, gpu: int | None = None) -> None:
+        if reason := self.unmet(gpu):
             raise HardwareError(f"{reason}; compile it for this machine")
 
 
@@ -65,10 +72,10 @@ def _processor(triple: str) -> str:
 
 def device_name(machine: Machine) -> str | None:
     """The device here that would run `machine`'s code. Times compare only within one name."""
-    if Requirements.of(machine).unmet():
+    if Requirements.of(machine).unmet(machine.gpu):
         return None
     if machine.kind == "cuda":
-        gpu = tvm.cuda()
+        gpu = tvm.cuda(machine.gpu)
         return f"{gpu.device_name}, {gpu.multi_processor_count} SMs"
     return f"{_cpu_name()}, {available_cores()} threads"
 

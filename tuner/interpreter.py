@@ -1,7 +1,8 @@
 """Computes single elements of a program with NumPy, sharing nothing with the code generator."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +22,13 @@ class Interpreter:
     """Evaluates only the elements that are needed, within a budget of scalar operations."""
 
     def __init__(
-        self, stages: Stages, inputs: Mapping[Tensor, Array], sizes: Mapping[Expr, int]
+        self, stages: Stages, inputs: Mapping[Tensor, Any], sizes: Mapping[Expr, int]
     ) -> None:
         self._sizes, self._budget = sizes, 0
         self._stages = {output: stage for stage in stages for output in stage.outputs}
-        self._known: dict[Any, Any] = {t: _Lazy(self, t, shape_at(t, sizes)) for t in self._stages}
+        self._known: dict[Any, Any] = {
+            t: Lazy(functools.partial(self.elements, t), shape_at(t, sizes)) for t in self._stages
+        }
         self._known.update([*inputs.items(), *sizes.items()])
 
     def sample(self, tensor: Tensor, positions: Array, budget: int) -> Array:
@@ -57,11 +60,10 @@ class Interpreter:
 
 
 @dataclass
-class _Lazy:
-    """Stands in for the array of a computed tensor."""
+class Lazy:
+    """Stands in for an array, of which `fetch` gives the elements at flat positions."""
 
-    interpreter: Interpreter
-    tensor: Tensor
+    fetch: Callable[[Array], Array]
     shape: tuple[int, ...]
 
     @property
@@ -71,7 +73,7 @@ class _Lazy:
     def __getitem__(self, indices: tuple[Array, ...]) -> Array:
         flat = np.asarray(np.ravel_multi_index(indices, self.shape) if indices else 0)
         positions, inverse = np.unique(flat, return_inverse=True)
-        return self.interpreter.elements(self.tensor, positions)[inverse].reshape(flat.shape)
+        return self.fetch(positions)[inverse].reshape(flat.shape)
 
 
 def _unravel(positions: Array, shape: Sequence[int]) -> list[Array]:

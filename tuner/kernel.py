@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,6 +11,7 @@ import tvm
 
 from tuner import affinity, hardware
 from tuner.arrays import NUMPY, TVM, Kind, adopt, kind_of
+from tuner.entries import Entries
 from tuner.files import PathLike
 from tuner.signature import Signature, value_of
 
@@ -27,6 +27,7 @@ class Code(NamedTuple):
     requirements: hardware.Requirements
     symbol: str
     library: bytes | None = None  # the file that it was loaded from
+    gpu: int = 0  # the one that it was planned for
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -125,6 +126,16 @@ class Kernel:
         hardware.use_all_cores()
         return self.code.module[self.code.symbol]
 
+    @functools.cached_property
+    def _entries(self) -> Entries:
+        return Entries.of(self.code.module, self.code.symbol, self.code.library)
+
+    @functools.cached_property
+    def _gpu(self) -> int:
+        """Where the kernel runs when no array names a GPU."""
+        usable = self.code.requirements.gpus()
+        return self.code.gpu if self.code.gpu in usable else min(usable, default=0)
+
     def _outs(self, out: Any) -> tuple[Any, ...]:
         outs = tuple(out) if isinstance(out, list | tuple) else (out,)
         if len(outs) != len(self.signature.outputs):
@@ -141,15 +152,18 @@ class Kernel:
         sizes = self._sizes(given, sizes)
         kinds = [kind_of(array) or NUMPY for array in given]
         places = [kind.place(array) for kind, array in zip(kinds, given, strict=True)]
-        gpu = next((place for place in places if place.startswith("cuda")), "cuda:0")
+        gpu = next((place for place in places if place.startswith("cuda")), f"cuda:{self._gpu}")
         wanted = gpu if on_gpu else "cpu"
         for position, place in enumerate(places):
             if place != wanted:
                 raise ValueError(f"{signature.label(position)} must be on {wanted}, not {place}")
+        self.code.requirements.check(tvm.device(wanted).index)
         models = [(kind, array.device) for kind, array in zip(kinds, given, strict=True)]
-        kind, device = models[0] if models else (TVM, tvm.cuda()) if on_gpu else (NUMPY, "cpu")
+        kind, device = models[0] if models else (TVM, tvm.device(gpu)) if on_gpu else (NUMPY, "cpu")
         models = models[len(signature.inputs) :] or [(kind, device)] * len(signature.outputs)
         function = self.function
+        if on_gpu:
+            function = kind.launcher(self._entries, device)
         # TVM rejects the strides that NumPy and PyTorch give to arrays with no elements.
         empties = {
             position: tvm.runtime.empty(shape, parameter.dtype, tvm.device(wanted))
@@ -162,8 +176,7 @@ class Kernel:
         def launch(*args: Any) -> None:
             if threaded:
                 affinity.spread_workers()
-            with kind.on(device) if on_gpu else contextlib.nullcontext():
-                function(*[empties.get(position, arg) for position, arg in enumerate(args)])
+            function(*[empties.get(position, arg) for position, arg in enumerate(args)])
 
         return _Binding(
             kinds,
@@ -174,7 +187,7 @@ class Kernel:
             ],
             kind.argument if kind is NUMPY else None,
             [value_of(scalar, sizes) for scalar in signature.scalars],
-            launch if on_gpu or empties or threaded else function,
+            launch if empties or threaded else function,
         )
 
     def _call_into(
@@ -215,10 +228,10 @@ class Kernel:
     def _call_uploaded(
         self, arrays: tuple[Any, ...], outs: tuple[Any, ...], sizes: Mapping[str, int] | None
     ) -> tuple[Any, ...]:
-        """NumPy arrays go to the first GPU and back."""
+        """NumPy arrays go to the GPU and back."""
         sizes = self._sizes(arrays + outs, sizes)
         self.code.requirements.check()
-        uploaded = [tvm.runtime.tensor(array, tvm.cuda()) for array in arrays]
+        uploaded = [tvm.runtime.tensor(array, tvm.cuda(self._gpu)) for array in arrays]
         results = tuple(result.numpy() for result in self(*uploaded, sizes=sizes))
         for result, out in zip(results, outs, strict=False):
             NUMPY.deliver(result, out)

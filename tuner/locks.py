@@ -11,10 +11,11 @@ from tuner.files import cache_folder
 
 
 @contextlib.contextmanager
-def hold(kind: str, *, alone: bool) -> Iterator[None]:
-    """Uses the CPU or the GPU, alone or with others. Death releases it, as it does any flock."""
-    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if kind == "cuda" else ""
-    name = hashlib.sha256(f"{socket.gethostname()} {kind} {gpu}".encode()).hexdigest()[:16]
+def hold(gpu: int | None, *, alone: bool) -> Iterator[None]:
+    """Uses a GPU or else the CPU, alone or with others. Death releases it, as it does any flock."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    unit = "cpu " if gpu is None else f"cuda {visible.split(',')[gpu].strip() if visible else gpu}"
+    name = hashlib.sha256(f"{socket.gethostname()} {unit}".encode()).hexdigest()[:16]
     stem = cache_folder() / name
     with open(f"{stem}.queue", "a") as queue, open(f"{stem}.lock", "a") as device:
         fcntl.flock(queue, fcntl.LOCK_EX)  # without a queue, builds would starve a timing

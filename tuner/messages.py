@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from tuner.binary import Binary
 from tuner.errors import TuningError
 from tuner.history import Choice, Sizes
 from tuner.records import Failure
@@ -31,6 +32,14 @@ class Trial:
     kernel: str | None = None
     best: float | None = None  # a candidate far slower than this is not timed for long
     known_code: frozenset[str] = frozenset()
+    built: "Reply | None" = None  # to the `Build` of this trial, if another worker did that
+
+
+@dataclass(frozen=True)
+class Build:
+    """Only the building of a trial."""
+
+    trial: Trial
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,7 @@ class Race:
     seconds: float
 
 
-Request = Describe | Trial | Race
+Request = Describe | Build | Trial | Race
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ class Hardware:
 class Reply:
     times: list[list[float]] = field(default_factory=list)  # a row for each thing timed
     code: str | None = None  # alone, it means that this code is already known
+    binary: Binary | None = None
     hardware: Hardware | None = None
     failure: Failure | None = None
     phase: str = ""  # where the failure happened

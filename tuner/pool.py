@@ -11,11 +11,12 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from multiprocessing import Pipe
 from typing import Protocol, TypeVar
 
 from tuner.errors import TuningError
-from tuner.messages import Job, Phase, Reply, Request
+from tuner.messages import Build, Job, Phase, Reply, Request, Trial
 from tuner.records import Failure
 
 COMMAND = [sys.executable, "-P", "-m", "tuner.worker"]
@@ -111,6 +112,38 @@ class Worker:
         with self._replacing:
             self._closed = True
             self._process.stop()
+
+
+class Relay:
+    """A slot that builds in a process of its own, and hands the code to a shared `runner`.
+
+    So a GPU has one process with one copy of the data, however many build for it.
+    """
+
+    def __init__(self, job: Job, runner: Worker, turn: threading.Lock) -> None:
+        self._builder, self._runner, self._turn = Worker(replace(job, examples=None)), runner, turn
+
+    def call(self, request: Request, seconds: float) -> Reply | None:
+        end = time.monotonic() + seconds
+        if isinstance(request, Trial):
+            built = self._builder.call(Build(request), seconds)
+            if built is None or built.binary is None:
+                return built
+            request = replace(request, built=built)
+        with self._turn:
+            left = end - time.monotonic()
+            return self._runner.call(request, left) if left > 0 else None
+
+    def close(self) -> None:
+        self._builder.close()
+        self._runner.close()
+
+
+def local_slots(job: Job, count: int, on_gpu: bool) -> list[Slot]:
+    if not on_gpu:
+        return [Worker(job) for _ in range(count)]
+    runner, turn = Worker(job), threading.Lock()
+    return [Relay(job, runner, turn) for _ in range(count)]
 
 
 class Pool:

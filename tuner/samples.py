@@ -8,6 +8,7 @@ from adjoint.ir.evaluate import Array, shape_at
 from adjoint.ir.expr import Expr, Tensor, numpy_dtype
 from adjoint.ir.integers import integer_ranges
 from adjoint.ir.stage import Stages
+from tuner.place import Place, Placed, size_of
 
 # Tried in order. The first is the standard normal; the others are intervals.
 _DOMAINS = [None, (0.1, 0.9), (-0.1, 0.1), (1.1, 2.0), (0.001, 0.05)]
@@ -15,25 +16,18 @@ _PERIOD = 1_000_003  # a prime, so that no stride of a large tensor lines up wit
 _MAX_ATTEMPTS = 40
 
 
-def thinned(array: Array, count: int = 1 << 14) -> Array:
-    """Enough of the elements to estimate a statistic, as float64."""
-    flat = array.reshape(-1)
-    if flat.size > count:
-        flat = flat[np.random.default_rng(0).integers(0, flat.size, count)]
-    return flat.astype(np.float64)
-
-
 def draw_inputs(
+    place: Place,
     inputs: Sequence[Tensor],
     stages: Stages,
     sizes: Mapping[Expr, int],
     seed: int,
-    run: Callable[[list[Array]], list[Array]],
-) -> list[Array]:
+    run: Callable[[list[Placed]], Sequence[Placed]],
+) -> list[Placed]:
     """Indices in range, and floats from the first domains on which `run` stays informative."""
     ranges = integer_ranges(inputs, stages, sizes)
 
-    def draw(position: int, domain: tuple[float, float] | None) -> Array:
+    def draw(position: int, domain: tuple[float, float] | None) -> Placed:
         tensor, rng = inputs[position], np.random.default_rng([seed, position])
         shape = shape_at(tensor, sizes)
         count = min(int(np.prod(shape)), _PERIOD)
@@ -42,26 +36,26 @@ def draw_inputs(
             values = rng.integers(*ranges[tensor], count)
         else:
             values = rng.uniform(*domain, count) if domain else rng.standard_normal(count)
-        return np.resize(values.astype(numpy_dtype(tensor.dtype)), shape)
+        return place.tiled(values.astype(numpy_dtype(tensor.dtype)), shape)
 
     floats = [position for position, tensor in enumerate(inputs) if tensor not in ranges]
     changes = [(floats, domain) for domain in _DOMAINS[1:]]
     changes += [([position], domain) for position in floats for domain in _DOMAINS]
     best = [draw(position, None) for position in range(len(inputs))]
-    score = _usefulness(run(best))
+    score = _usefulness(place, run(best))
     for positions, domain in changes[:_MAX_ATTEMPTS]:
         if score > 0.999:
             break
         arrays = [draw(n, domain) if n in positions else array for n, array in enumerate(best)]
-        if (new := _usefulness(run(arrays))) > score + 0.001:
+        if (new := _usefulness(place, run(arrays))) > score + 0.001:
             best, score = arrays, new
     if score == 0:
         raise ValueError("every output is NaN or infinite on random inputs")
     return best
 
 
-def _usefulness(outputs: list[Array]) -> float:
+def _usefulness(place: Place, outputs: Sequence[Placed]) -> float:
     """1 if all is finite, and nothing has underflowed to zero throughout."""
-    samples = [thinned(output) for output in outputs if output.size]
+    samples = [place.thinned(output) for output in outputs if size_of(output)]
     scores = [np.isfinite(s).mean() * (1 if np.any(np.abs(s) > 1e-20) else 0.5) for s in samples]
     return float(np.mean(scores)) if scores else 1.0

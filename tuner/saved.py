@@ -3,6 +3,7 @@
 The archive describes the library, so `load` can refuse it without running any of its code.
 """
 
+import contextlib
 import io
 import tempfile
 import zipfile
@@ -15,6 +16,7 @@ import tvm
 from tvm.support import cc
 
 from schedules.cuda import toolchain
+from schedules.cuda.devices import architectures, capability
 from tuner.files import PathLike, replacing
 from tuner.hardware import Requirements
 from tuner.kernel import Code, Kernel, Origin
@@ -74,11 +76,22 @@ def load(path: PathLike) -> Kernel:
     library = content[: manifest.library_size]
     if zlib.crc32(library) != manifest.library_crc:
         raise ValueError(f"{path} is damaged: its checksum does not match")
-    manifest.requirements.check()
-    if manifest.requirements.gpu_arch:
+    needs, scope = manifest.requirements, contextlib.nullcontext()
+    if needs.gpu_arch and source.encode() in library:
+        needs = _for_a_gpu_here(needs, needs.gpu_arch)
+        scope = tvm.target.Target({"kind": "cuda", "arch": needs.gpu_arch})
+    needs.check()
+    if needs.gpu_arch:
         toolchain.install()  # TVM would compile saved CUDA C with fast math
-    code = Code(load_module(library, "so"), source, manifest.requirements, manifest.symbol, library)
+    with scope:
+        code = Code(load_module(library, "so"), source, needs, manifest.symbol, library)
     return Kernel(manifest.signature, code, manifest.origins)
+
+
+def _for_a_gpu_here(needs: Requirements, arch: str) -> Requirements:
+    """A file made without a GPU holds CUDA C, which also compiles for any later generation."""
+    later = (found for found in architectures() if capability(found) >= capability(arch))
+    return needs if needs.gpus() else msgspec.structs.replace(needs, gpu_arch=next(later, arch))
 
 
 def load_module(content: bytes, extension: str) -> Any:

@@ -20,7 +20,7 @@ from tuner.files import PathLike
 from tuner.history import Sizes
 from tuner.kernel import Kernel
 from tuner.messages import Job
-from tuner.pool import Pool, Worker
+from tuner.pool import Pool, local_slots
 from tuner.records import Record
 from tuner.run import Outcome, Run
 from tuner.signature import Signature
@@ -112,12 +112,14 @@ def _workers(
             yield pool, Machine.of(found.target), found.device
         return
     machine = Machine.of(job.target)
-    hardware.Requirements.of(machine).check()
+    hardware.Requirements.of(machine).check(machine.gpu)
+    on_gpu = machine.kind == "cuda"
     if count is None:
         signature, sizes = Signature.of(program), dict(zip(program.sizes, job.sizes, strict=True))
         elements = sum(math.prod(p.shape_at(sizes)) for p in signature.inputs + signature.outputs)
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        fitting = memory // (64 * elements + 2**29)  # each keeps several copies of the data
+        # A CPU's workers each keep several copies of the data.
+        fitting = memory // (64 * elements * (not on_gpu) + 2**29)
         count = int(max(min(available_cores(), _MAX_WORKERS, fitting, budget.trials), 1))
-    with contextlib.closing(Pool([Worker(job) for _ in range(count)])) as pool:
+    with contextlib.closing(Pool(local_slots(job, count, on_gpu))) as pool:
         yield pool, machine, str(hardware.device_name(machine))

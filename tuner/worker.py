@@ -22,7 +22,7 @@ def main() -> None:
     threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
     sys.modules["torch"] = None  # type: ignore[assignment]  # TVM would spend seconds importing it
 
-    with locks.hold("cpu", alone=False):  # importing TVM would disturb another worker's timing
+    with locks.hold(None, alone=False):  # importing TVM would disturb another worker's timing
         from tuner.measure import Bench
         from tuner.messages import Phase, Reply
         from tuner.records import Failure

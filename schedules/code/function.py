@@ -143,7 +143,9 @@ class FunctionBuilder:
         if len(self._grids) == grids:
             return scope
         # Without a loop in between, scheduling a grid would change the original module in place.
-        return tirx.For(tirx.Var("once", "int32"), 0, 1, 0, scope)
+        # TVM would drop a plain loop of one turn, and the end of the lifetime with it.
+        kept = {"te_adjoint.scope": tirx.IntImm("bool", 1)}
+        return tirx.For(tirx.Var("once", "int32"), 0, 1, 0, scope, annotations=kept)
 
     def _allocation(self, slot: Slot, scope: str) -> Any:
         elements, dtype = build.maximum(slot.elements, 1), storage_dtype(slot.dtype)

@@ -186,6 +186,8 @@ class ValueEmitter:
         match expr:
             case Expr("fma"):
                 return tirx.Add(tirx.Mul(args[0], args[1]), args[2])
+            case Expr("eq" | "lt" | "le", (a, _)) if a.dtype == "bool":
+                args = [convert(arg, "int8") for arg in args]  # TVM would compare them as floats
             case Expr("isnan"):
                 args = [self.bind(args[0])]
             case Expr("floordiv" | "floormod" as op, (a, b)) if a.lo >= 0 and b.lo >= 0:

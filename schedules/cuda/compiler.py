@@ -8,6 +8,7 @@ from tvm.s_tir.pipeline import finalize_host_passes
 from tvm.tirx.compilation_pipeline import register_tir_pipeline
 
 from schedules.cuda import toolchain
+from schedules.cuda.scratch import with_twins
 from schedules.machine import Machine
 
 PIPELINE = "te-adjoint-cuda"
@@ -29,6 +30,7 @@ def _pipeline() -> tuple[Any, Any, Any]:
         tirx.transform.AnnotateEntryFunc(),
         s_tir.transform.InferFragment(),
         tirx.transform.SplitHostDevice(),
+        tvm.ir.transform.module_pass(lambda module, _: with_twins(module), opt_level=0),
         tirx.transform.MakePackedAPI(),
     ]
     return tvm.ir.transform.Sequential(passes), _host_passes, tirx.transform.LowerIntrin

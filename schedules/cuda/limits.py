@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import re
 from dataclasses import dataclass
 
 from adjoint.ir.expr import numpy_dtype
+from schedules.cuda.devices import capability
 from schedules.machine import Machine
 
 WARP = 32
@@ -21,7 +21,6 @@ _REGISTER_FILE = 2**16
 
 # The best-known card of each architecture stands for it. The columns follow the fields of Gpu.
 _CARDS = {
-    70: (80, 1.5e9, 0.8e12, 6, 96, 2048, 64, 32, 512),  # V100
     75: (40, 1.5e9, 0.3e12, 4, 64, 1024, 64, 2, 512),  # T4
     80: (108, 1.4e9, 1.7e12, 40, 164, 2048, 64, 32, 1024),  # A100
     86: (82, 1.7e9, 0.85e12, 6, 100, 1536, 128, 2, 256),  # RTX 3090
@@ -56,10 +55,9 @@ class Gpu:
     @functools.cache
     def of(machine: Machine) -> Gpu:
         target = machine.target
-        match = re.fullmatch(r"sm_(\d+)[af]?", target["arch"])
-        if match is None:
-            raise ValueError(f"{target['arch']!r} is not a CUDA architecture such as 'sm_90'")
-        arch = int(match[1])
+        arch = capability(target["arch"])
+        if arch < min(_CARDS):
+            raise ValueError(f"CUDA 13 compiles for sm_{min(_CARDS)} and later, not for sm_{arch}")
         threads = [target.get(key, _MOST_THREADS) for key in _THREAD_LIMITS]
         shared = target.get("max_shared_memory_per_block", _STATIC_SHARED_BYTES)
         return Gpu(
@@ -67,7 +65,7 @@ class Gpu:
             min(_MOST_THREADS, *threads),
             min(_STATIC_SHARED_BYTES, shared),
             target.get("registers_per_block", _REGISTER_FILE),
-            *_CARDS[max((known for known in _CARDS if known <= arch), default=min(_CARDS))],
+            *_CARDS[max(known for known in _CARDS if known <= arch)],
         )
 
     def registers_allowed(self, threads: int) -> int:

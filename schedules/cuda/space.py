@@ -87,7 +87,8 @@ class Space(abc.ABC, Generic[T]):
                 return point
 
     def sample(self, rng: random.Random) -> T:
-        point = rng.choice(self.starts)
+        # On a large problem the slowest seeds would take minutes to run.
+        (point,) = rng.choices(self.starts, [1 / self.seconds(start) for start in self.starts])
         for _ in range(rng.randrange(8)):
             point = self.step(point, rng)
         return point

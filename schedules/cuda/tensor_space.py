@@ -25,7 +25,6 @@ from schedules.cuda.tensor_cores import PATCH, TensorKernel, operand_box, spans_
 from schedules.task import Config, ConfigError
 from schedules.work import Sizes
 
-_FIRST_ARCH = 70
 _MOST_FRAGMENTS = 16
 _DIVISION = 6  # instructions to take a joined axis apart, for each element copied
 
@@ -58,8 +57,6 @@ class TensorSpace(Space[WarpTiling]):
     def costs(self, point: WarpTiling) -> Costs:
         gpu, spans = self.gpu, spans_of(point)
         warps, fragments = math.prod(point.warps), math.prod(point.fragments)
-        if gpu.arch < _FIRST_ARCH:
-            raise ConfigError(f"sm_{gpu.arch} has no tensor cores")
         if warps * WARP > gpu.block_threads or point.buffers > 2:
             raise ConfigError(f"a block has at most {gpu.block_threads} threads and 2 buffers")
         if max(fragments, point.depth) > _MOST_FRAGMENTS:

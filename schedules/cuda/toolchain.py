@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm.support import nvcc
+
+from schedules.cuda.devices import architectures, load_runtime
 
 MARKER = "te_adjoint_block"
 """A variable in each of our kernels, by which their source is told from other TVM code."""
@@ -25,13 +26,14 @@ _CALLBACK = "tvm_callback_cuda_compile"
 @functools.cache
 def install() -> None:
     """Call before building or loading a kernel. Other source still goes to TVM's own compiler."""
+    load_runtime()
     theirs = tvm.get_global_func(_CALLBACK)
 
     def compile_any(source: str) -> Any:
         if MARKER not in source:
             return theirs(source)
         target = tvm.target.Target.current(allow_none=True)
-        arch = "sm_" + nvcc.get_target_compute_version(target).replace(".", "")
+        arch = str(target.attrs["arch"]) if target else architectures()[0]
         uses_nvcc = os.environ.get("TVM_CUDA_COMPILE_MODE", "").lower() == "nvcc"
         return bytearray((with_nvcc if uses_nvcc else with_nvrtc)(str(source), arch)[0])
 

@@ -12,12 +12,14 @@ from tuner.benchmark import sample_inputs
 from tuner.expected import Expected, nudged, rounding_of
 from tuner.interpreter import Interpreter, TooCostly
 from tuner.messages import Job
+from tuner.place import Place
 from tuner.reference import Reference
 
 
 def expect(function, *arrays):
-    neighbours = [function(*(nudged(a, way, n) for n, a in enumerate(arrays))) for way in (1, -1)]
-    return Expected(function(*arrays), neighbours, rounding_of(a.dtype.name for a in arrays))
+    place, rounding = Place(Machine.of("llvm")), rounding_of(a.dtype.name for a in arrays)
+    moved = ([nudged(place, a, way, n) for n, a in enumerate(arrays)] for way in (1, -1))
+    return Expected(place, function(*arrays), [function(*each) for each in moved], rounding)
 
 
 def test_any_single_wrong_or_unwritten_element_is_caught():
@@ -54,7 +56,7 @@ def test_special_values_must_match_and_poison_never_does(values):
     values = np.array(values)
     expected = expect(np.copy, values)
     assert expected.mismatch(values.copy()) is None
-    assert expected.outside(expected.poison(), slice(None)).all()
+    assert expected.outside(expected.poison(), np.arange(values.size)).all()
     assert expected.mismatch(np.roll(values, 1))
 
 

@@ -10,6 +10,7 @@ from tvm import te
 
 import tuner
 from tuner import cache, compiler, hardware
+from tuner.binary import Binary
 
 CUDA = {"kind": "cuda", "arch": "sm_90"}
 without_gpu = pytest.mark.skipif(tvm.cuda().exist, reason="this machine has a GPU")
@@ -117,7 +118,7 @@ def test_cuda_without_a_gpu(tmp_path):
         tuner.compile(*product(), "cuda")
     kernel = tuner.compile(*product(), CUDA)
     assert "__global__" in kernel.source()
-    assert b"__global__" in cache._device_code(kernel.code.module)
+    assert b"__global__" in Binary.of(kernel.code.module).device
     kernel.save(tmp_path / "k.so")
     for use in (
         lambda: assert_multiplies(kernel),
@@ -165,5 +166,5 @@ def test_the_cache_is_bounded(entries, monkeypatch):
     monkeypatch.setattr(cache, "MAX_ENTRIES", 4)
     kernel = tuner.compile(*product(4, 4, 4))
     for n in range(10):
-        cache.store(cache.key_of(n), kernel.code, [])
+        cache.store(cache.key_of(n), Binary.of(kernel.code.module), [])
     assert len(entries()) == 4

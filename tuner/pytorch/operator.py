@@ -26,7 +26,6 @@ Formula = Callable[..., Any]
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
-_TARGETS = {"cpu": "llvm", "meta": "llvm", "cuda": "cuda"}
 _FORWARD_SHARE = 1 / 3  # of a tuning budget
 
 _operators: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()
@@ -159,7 +158,7 @@ class Operator:
         )
 
     def _trace(self, values: list[Any], keywords: list[str], device: torch.device) -> _Trace:
-        if device.type not in _TARGETS:
+        if device.type not in ("cpu", "meta", "cuda"):
             raise ValueError(f"{self.__name__} runs on cpu and cuda tensors, not on {device}")
         count = len(values) - len(keywords)
         names = itertools.chain(inspect.signature(self._formula).parameters, itertools.repeat("x"))
@@ -176,7 +175,8 @@ class Operator:
         wanted = tuple(
             n for n, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()
         )
-        forward, target = Pass(inputs, listed_outputs(returned)), _TARGETS[device.type]
+        forward = Pass(inputs, listed_outputs(returned))
+        target = str(device) if device.type == "cuda" else "llvm"
         operator = LibraryOperator(self.__name__, forward, wanted, target, self._log)
         return _Trace(operator, isinstance(returned, te.Tensor))
 

@@ -8,7 +8,6 @@ or misaligned, and a read of memory that nothing wrote.
 import ctypes
 import functools
 import math
-import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -16,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import tvm
 import tvm_ffi
+from emulated_source import translate
 from tvm import ir, tirx
 from tvm.tirx.compilation_pipeline import register_tir_pipeline
 
@@ -27,10 +27,6 @@ _REPLACED = {
     "tirx.TVMBackendAllocWorkspace": "emulator_allocate",
     "tirx.TVMBackendFreeWorkspace": "emulator_free",
 }
-_SIGNATURE = re.compile(
-    r'extern "C" __global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\((.*)\) \{'
-)
-_SHARED = re.compile(r"__shared__ alignas\(\d+\) ([\w ]+) (\w+)\[(\d+)\];")
 
 
 class EmulationError(AssertionError):
@@ -62,20 +58,9 @@ def _runtime():
 def compile_kernels(source):
     """{name: a function of the kernel's arguments, its blocks and its threads}."""
     runtime = _runtime()
-    source = source[source.index('extern "C" __global__') :]
-    # The wide alignment leaves a gap after each array, so that an overrun lands in no other.
-    declared = (
-        r"alignas(4096) static \1 \2[\3]; emulator_declare_shared(\2, sizeof \2, sizeof *\2);"
-    )
-    lines = ['#include "emulated_cuda.h"', _SHARED.sub(declared, source)]
-    signatures = _SIGNATURE.findall(source)
-    for name, parameters in signatures:
-        types = [p.replace("__restrict__", "").rpartition(" ")[0] for p in parameters.split(", ")]
-        values = ", ".join(f"({kind})values[{n}]" for n, kind in enumerate(types) if kind)
-        lines.append('extern "C" __attribute__((no_sanitize_thread))')
-        lines.append(f"void enter_{name}(int64_t* values) {{ {name}({values}); }}")
+    text, names = translate(source)
     hooks = "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"
-    library = _library("\n".join(lines), f"-I{_HERE}", *hooks, "-nostdlib", "-lgcc", "-lm")
+    library = _library(text, f"-I{_HERE}", *hooks, "-nostdlib", "-lgcc", "-lm")
 
     def launch(name, *arguments):
         *values, blocks, threads = (getattr(a, "value", a) or 0 for a in arguments)
@@ -83,7 +68,7 @@ def compile_kernels(source):
         if error := runtime.emulator_launch(library[f"enter_{name}"], values, blocks, threads):
             raise EmulationError(f"{name}: {error.decode()}")
 
-    return {name: functools.partial(launch, name) for name, _ in signatures}
+    return {name: functools.partial(launch, name) for name in names}
 
 
 def _without_device(module, _):

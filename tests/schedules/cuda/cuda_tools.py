@@ -14,13 +14,14 @@ from tvm import te
 import adjoint
 import schedules
 from adjoint.ir.expr import numpy_dtype
+from schedules.cuda.devices import architectures
 from schedules.fusion.pipeline import KNOBS
 
 H100 = {"kind": "cuda", "arch": "sm_90"}
 
 needs_emulator = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is missing")
-needs_gpu = pytest.mark.skipif(not tvm.cuda().exist, reason="there is no GPU")
+needs_gpu = pytest.mark.skipif(not architectures(), reason="there is no GPU")
 
 
 def random_case(seed):

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,8 @@ from cuda_tools import needs_gpu, run_on_gpu
 from tvm import te, topi
 
 pytestmark = needs_gpu
+
+_SHARES = 3  # so that several cores build
 
 
 def test_an_element_beyond_32_bits_is_reached_on_a_real_gpu():
@@ -22,10 +23,18 @@ def test_an_element_beyond_32_bits_is_reached_on_a_real_gpu():
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is missing")
+@pytest.mark.parametrize("share", range(_SHARES))
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_compute_sanitizer_finds_nothing_on_a_real_gpu(tool):
-    sample = Path(__file__).with_name("test_cuda_random_schedules.py")
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode=1", sys.executable]
-    command += ["-m", "pytest", "-q", "-x", str(sample), "-k", "real_gpu and workload"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout[-4000:]
+def test_compute_sanitizer_finds_nothing_on_a_real_gpu(tool, share):
+    script = f"""
+import sys
+sys.modules["torch"], sys.path[:] = None, {sys.path!r}
+from cuda_tools import run_on_gpu
+from small_workloads import SMALL, workload_case
+for seed, name in list(enumerate(SMALL))[{share}::{_SHARES}]:
+    run_on_gpu(*workload_case(name, 1))
+    run_on_gpu(*workload_case(name, seed), seed)
+"""
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode=1", sys.executable, "-c"]
+    done = subprocess.run([*command, script], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]

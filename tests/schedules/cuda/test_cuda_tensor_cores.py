@@ -63,7 +63,7 @@ def test_sums_are_accumulated_in_float32(run):
     np.testing.assert_array_equal(result, 4096)  # a float16 sum would stop at 2048
 
 
-@pytest.mark.parametrize(("arch", "used"), [("sm_80", True), ("sm_61", False)])
-def test_the_default_uses_tensor_cores_where_there_are_some(arch, used):
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
+def test_the_default_uses_tensor_cores(arch):
     plan = plan_of(*half_step(topi.matmul, [(1024, 1024)] * 2), {"kind": "cuda", "arch": arch})
-    assert sum("tensor_cores" in task.default() for task in plan.tasks) == 3 * used
+    assert sum("tensor_cores" in task.default() for task in plan.tasks) == 3

@@ -1,0 +1,56 @@
+"""A compiled module as plain data, for the disk cache and for other processes.
+
+The host code is optimised LLVM IR, so loading it needs no linker or C compiler.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from typing import Any
+
+import msgspec
+import tvm
+
+from schedules.cuda import toolchain
+from tuner.saved import load_module
+
+
+class Binary(msgspec.Struct, frozen=True):
+    source: str  # LLVM IR for a CPU, CUDA C for a GPU
+    launching: str | None = None  # the host's LLVM IR, beside CUDA C
+    device: bytes | None = None
+
+    @classmethod
+    def of(cls, module: Any) -> Binary:
+        if not module.imports:
+            return cls(source_of(module))
+        return cls(source_of(module), str(module.inspect_source("ll")), _device_code(module))
+
+    def load(self) -> Any:
+        module = load_module((self.launching or self.source).encode(), "ll")
+        if self.device:
+            toolchain.install()
+            load_device_code = tvm.get_global_func("ffi.Module.load_from_bytes.cuda")
+            module.import_module(load_device_code(self.device))
+        return module
+
+
+def source_of(module: Any) -> str:
+    if module.imports:
+        return str(module.imports[0].inspect_source())
+    # TVM names alias sets after addresses in its own heap, which differ in every process.
+    numbers: dict[str, int] = {}
+    return re.sub(
+        r'(?<=!")0x[0-9a-f]+',
+        lambda address: f"buffer{numbers.setdefault(address[0], len(numbers))}",
+        module.inspect_source("ll"),
+    )
+
+
+def _device_code(module: Any) -> bytes:
+    """TVM packs imports as an index, then each one's kind and bytes, both prefixed by length."""
+    packed: bytes = (
+        tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
+    )
+    return packed.partition(struct.pack("<Q", 4) + b"cuda")[2][8:]
