@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -21,6 +22,12 @@ MARKER = "te_adjoint_block"
 """A variable in each of our kernels, by which their source is told from other TVM code."""
 
 _CALLBACK = "tvm_callback_cuda_compile"
+# TVM's source starts by including libcu++, which takes NVRTC longer than most kernels do.
+_STANDARD_HEADERS = re.compile(r"\A\s*#ifdef __CUDACC_RTC__\n.*?\n#else\n.*?\n#endif\n", re.DOTALL)
+_INTEGER_TYPES = "".join(
+    f"typedef signed {name} int{bits}_t; typedef unsigned {name} uint{bits}_t;\n"
+    for name, bits in [("char", 8), ("short", 16), ("int", 32), ("long long", 64)]
+)
 
 
 @functools.cache
@@ -64,6 +71,7 @@ def with_nvrtc(source: str, arch: str) -> tuple[bytes, str]:
         ) from None
     folders = filter(None, map(find_headers, ("cudart", "cccl")))
     options = [f"--gpu-architecture={arch}", "--ptxas-options=-v", *(f"-I{f}" for f in folders)]
+    source = _STANDARD_HEADERS.sub(_INTEGER_TYPES, source)
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, None, None)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
