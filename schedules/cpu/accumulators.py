@@ -8,6 +8,7 @@ from adjoint.ir import build
 from adjoint.ir.expr import Expr, Tensor, const, is_float
 from adjoint.ir.reducers import Reducer
 from schedules.code.statements import Assign, cell, lane
+from schedules.extremes import with_later
 
 Slot = tuple[int, ...]
 
@@ -48,9 +49,7 @@ class Accumulators:
         if kind in ("max", "min"):
             return self.reducer.combine(values, state)  # the NaN test stays off the serial chain
         if self._in_order:
-            no_better = new <= old if kind == "argmax" else old <= new
-            keep = no_better | build.call("isnan", old)
-            return [build.select(keep, a, b) for a, b in zip(state, values, strict=True)]
+            return with_later(kind, state, values)
         return self.reducer.combine(state, values)
 
     def fold(self, slots: Sequence[Slot]) -> list[Assign]:

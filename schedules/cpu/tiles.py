@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from adjoint.ir import build, index
+from adjoint.ir import build
 from adjoint.ir.expr import TRUE, Expr, const, scalar, walk
 from schedules.code.statements import (
     REGISTER,
@@ -23,6 +23,7 @@ from schedules.cpu.accumulators import Accumulators, Slot
 from schedules.cpu.config import Tiling
 from schedules.cpu.loops import Level, Span, peeling_cuts, pieces, tightened
 from schedules.cpu.profile import lanes_for
+from schedules.extremes import meets_positions_in_order
 from schedules.nest import Nest, Write
 
 LONGEST_CHAIN = 256
@@ -214,23 +215,10 @@ class _Tiler:
         return Accumulators(write.reducer, slots, self.lanes, self._sees_positions_in_order(write))
 
     def _sees_positions_in_order(self, write: Write) -> bool:
-        assert write.reducer
-        if not write.reducer.kind.startswith("arg") or self.nest.where is not TRUE or write.resumes:
-            return False
-        position, reduced = build.cast(write.values[1], "int64"), self.nest.reduced(write)
         digits = [(level.axis, level.step) for level in self.levels]
         digits += [(a, 1) for a in self.point_order if self.steps[a] > 1 and a is not self.vector]
-        if position.tensors or not position.vars <= set(reduced):
-            return False
-        reach = 0
-        for a, step in reversed([digit for digit in digits if digit[0] in reduced]):
-            slope = index.coefficient(position, a)
-            if slope is None or slope * step <= reach:
-                return False
-            reach += slope * (
-                min(self.steps[a] - 1, a.hi) if step == 1 < self.steps[a] else a.hi // step * step
-            )
-        return True
+        spans = [(a, n, self.steps[a] - 1 if n == 1 < self.steps[a] else a.hi) for a, n in digits]
+        return meets_positions_in_order(self.nest, write, spans)
 
     def _continues_in_registers(self, write: Write) -> bool:
         same_type = write.tensors[0].dtype == write.values[0].dtype

@@ -44,6 +44,9 @@ class Access:
             for position, extent in zip(self.view.args, shape, strict=True)
         ]
         self.axes = tuple(n for n, a in enumerate(axes) if a in expr.vars)
+        by_data = {a for d in self.dims for atom, _, on in d.others if atom.tensors for a in on}
+        self.looked_up = tuple(sorted(by_data))
+        """The axes along which an index is read from data."""
         strides = [0] * len(axes)
         for n, dim in enumerate(self.dims):
             position, row = self.view.args[n], math.prod(d.extent for d in self.dims[n + 1 :])

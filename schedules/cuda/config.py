@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from schedules.cuda.limits import EXPECTED
 from schedules.cuda.profile import Profile
 from schedules.task import Config, ConfigError, positive
 
@@ -13,7 +14,7 @@ COUNTS = ("threads", "registers", "depth", "blocks")
 AS_STORED = -1
 """A shared tile keeps its tensor's order of dimensions."""
 
-_AS_STORED_NAME = "as stored"
+_AS_STORED_NAME, _EXPECTED_NAME = "as stored", "expected"
 
 
 class Tiling(NamedTuple):
@@ -26,7 +27,7 @@ class Tiling(NamedTuple):
     blocks: tuple[int, ...]  # that share out a reduced axis
     shared: tuple[int | None, ...]  # for each operand: None, AS_STORED or its innermost axis
     buffers: int
-    resident: int = 1  # caps the registers, so that this many blocks fit one multiprocessor
+    resident: int = EXPECTED  # caps the registers, so that this many blocks fit one multiprocessor
 
     def with_counts(self, knob: str, counts: Mapping[int, int]) -> Tiling:
         changed: Any = tuple(counts.get(a, n) for a, n in enumerate(getattr(self, knob)))
@@ -45,7 +46,7 @@ class Tiling(NamedTuple):
         }
         order = [names[a] for a in self.order]
         config |= {"order": order, "shared": shared}
-        return config | {"buffers": self.buffers, "resident": self.resident}
+        return config | {"buffers": self.buffers, "resident": self.resident or _EXPECTED_NAME}
 
     @staticmethod
     def from_json(config: Config, profile: Profile) -> Tiling:
@@ -56,7 +57,8 @@ class Tiling(NamedTuple):
             order = tuple(numbers[name] for name in config["order"])
             layouts = numbers | {_AS_STORED_NAME: AS_STORED}
             shared = {operands[n]: layouts[inner] for n, inner in config["shared"].items()}
-            buffers, resident = positive(config["buffers"]), positive(config["resident"])
+            buffers, resident = positive(config["buffers"]), config["resident"]
+            resident = EXPECTED if resident == _EXPECTED_NAME else positive(resident)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ConfigError(f"not a config of this CUDA task: {error!r}") from None
         threads, registers, depth, blocks = (

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import asdict, dataclass
 
-from schedules.cuda.limits import WARP, Gpu, ceil_div
+from schedules.cuda.limits import EXPECTED, WARP, Gpu, ceil_div
 
 LAUNCH_SECONDS = 3e-6
 MEMORY_LATENCY = 800.0  # cycles, under load
 BARRIER_LATENCY = 40.0
 
+_UNCAPPED, _SQUEEZED = 1.15, 0.85  # the registers that ptxas takes if it may, and if it must
+_LOGIC_LANES = 64
 _BLOCK_START = 300.0
 _L2_SPEEDUP = 1.8  # over device memory
 _STALL = 1.6  # cycles between the instructions of a warp that runs alone
@@ -22,10 +24,11 @@ class Costs:
     threads: int
     shared_bytes: int
     registers: float = 0.0
-    promised: int = 1  # resident blocks for which the compiler must leave registers
+    asked: int = 1  # resident blocks for which the compiler is to leave registers, or EXPECTED
     # Of one warp:
     instructions: float = 0.0
     arithmetic: float = 0.0  # the useful part of the instructions
+    logic: float = 0.0  # the part that compares and selects
     tensor_products: float = 0.0
     memory_cycles: float = 0.0  # in the load-store unit
     waits: float = 0.0  # cycles in which it has nothing to issue
@@ -38,8 +41,14 @@ class Costs:
         self.other_seconds += LAUNCH_SECONDS + moved / gpu.memory_bandwidth
 
     def resident(self, gpu: Gpu) -> int:
-        registers = min(int(self.registers), gpu.registers_allowed(self.threads * self.promised))
-        return gpu.resident_blocks(self.threads, max(registers, 16), self.shared_bytes)
+        registers = self.registers if self.asked == EXPECTED else self.registers * _UNCAPPED
+        if self.asked > 1:
+            capped = gpu.registers_allowed(self.threads * self.asked)
+            registers = min(registers, max(capped, self.registers * _SQUEEZED))
+        return gpu.resident_blocks(self.threads, max(int(registers), 32), self.shared_bytes)
+
+    def promised(self, gpu: Gpu) -> int:
+        return self.resident(gpu) if self.asked == EXPECTED else self.asked
 
     def bounds(self, gpu: Gpu) -> dict[str, float]:
         """The seconds that each resource would take if it were the only limit."""
@@ -49,6 +58,7 @@ class Costs:
         alone = _BLOCK_START + self.waits + _STALL * self.instructions + 2 * self.memory_cycles
         return {
             "issue": warps * self.instructions * WARP / gpu.float32_lanes / gpu.clock,
+            "logic": warps * self.logic * WARP / _LOGIC_LANES / gpu.clock,
             "tensor": warps * self.tensor_products / gpu.tensor_lanes / gpu.clock,
             "load_store": warps * self.memory_cycles / gpu.clock,
             "latency": waves * alone / gpu.clock,
@@ -61,7 +71,7 @@ class Costs:
         bounds = self.bounds(gpu).values()
         overlapped: float = 0.96 * sum(bound**3 for bound in bounds) ** (1 / 3) + 0.04 * sum(bounds)
         # The count of registers is a guess, so the penalty for spilling starts below the limit.
-        allowed = gpu.registers_allowed(self.threads * self.promised)
+        allowed = gpu.registers_allowed(self.threads)
         crowding = max(self.registers / allowed - 0.85, 0)
         # Where memory sets the pace, many tilings tie: the plainest of them is the safest.
         oddity = self.registers / 4000 + 0.02 * (self.threads < 4 * WARP or self.threads % WARP > 0)

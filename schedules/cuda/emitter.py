@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tvm import ir, tirx
+from tvm.backend.cuda.ptx import PTXNamespace
 
 from adjoint.ir import build, to_tir
 from adjoint.ir.expr import INDEX, TRUE, Expr, is_float, numpy_dtype
@@ -22,21 +23,31 @@ from schedules.code.values import (
     vector_type,
 )
 from schedules.cuda.instructions import vector_of
+from schedules.cuda.limits import Gpu
 from schedules.nest import element_count
 
 # TVM's own rules for these would pick approximations, such as __expf.
 _LIBRARY = {name: name for name in INTRINSICS if name != "isnan"} | {"round": "rint"}
+_PTX = PTXNamespace()
 _PRINTED_DIGITS = 15  # of a float64 constant in TVM's source
 
 
 class CudaEmitter(ValueEmitter):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self._gpu = gpu
+
+    def _keeps_nan(self, expr: Expr) -> bool:
+        """Whether it is a max or a min that one instruction does as NumPy would."""
+        return expr.op in ("max", "min") and expr.dtype == "float32" and self._gpu.arch >= 80
+
     def expand(self, expr: Expr) -> Expr | None:
         match expr:
             case Expr("sigmoid", (x,)):
                 return 1 / (1 + build.call("exp", -x))
             case Expr("ldexp", (x, n)):
                 return x * build.call("exp2", build.cast(n, x.dtype))
-        return super().expand(expr)
+        return None if self._keeps_nan(expr) else super().expand(expr)
 
     def width(self, *exprs: Expr) -> str:
         """The lowest int32 counts as narrow, so that two loaded int32 compare in 32 bits."""
@@ -63,6 +74,18 @@ class CudaEmitter(ValueEmitter):
                 operands = tirx.const(2**32 - 1, "uint32"), convert(args[0], dtype), args[1]
                 moved = tirx.op.call_extern(dtype, "__shfl_xor_sync", *operands)
                 return convert(moved, expr.dtype)
+            case "and" | "or":  # && and || may become branches
+                return functools.reduce(
+                    tirx.BitwiseAnd if expr.op == "and" else tirx.BitwiseOr, args
+                )
+            case "select":  # as may a ?: with work in its arms
+                args = [
+                    a if e.is_const else self.bind(a) for e, a in zip(expr.args, args, strict=True)
+                ]
+            case op if self._keeps_nan(expr):
+                result = self.in_register(args[0])
+                self.statements.append(tirx.Evaluate(getattr(_PTX, op).NaN.f32(result, *args)))
+                return result
             case op if op in _LIBRARY and is_float(expr.dtype):
                 suffix = "" if expr.dtype == "float64" else "f"
                 return _pure(expr.dtype, _LIBRARY[op] + suffix, *args)

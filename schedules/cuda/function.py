@@ -17,7 +17,7 @@ from schedules.code.values import storage_dtype
 from schedules.cuda.emitter import CudaEmitter
 from schedules.cuda.extern import on_gpu
 from schedules.cuda.instructions import FRAGMENT, AtomicAdd, Matrix, Resident, counter, launch
-from schedules.cuda.limits import ALIGNMENT
+from schedules.cuda.limits import ALIGNMENT, Gpu
 from schedules.machine import Machine
 
 _SHARED_ALIGNMENT = 32  # which tensor cores ask of a matrix
@@ -34,7 +34,7 @@ class CudaFunctionBuilder(FunctionBuilder):
     def __init__(
         self, machine: Machine, tensors: Sequence[Tensor], scalars: Sequence[Expr], body: Block
     ) -> None:
-        self._emitter = CudaEmitter()
+        self._emitter = CudaEmitter(Gpu.of(machine))
         super().__init__(self._emitter, tensors, scalars, body)
 
     def _parameter(self, tensor: Tensor) -> Any:

@@ -12,6 +12,7 @@ from schedules.cuda.boxes import Box, box_of
 from schedules.cuda.config import AS_STORED, Tiling
 from schedules.cuda.limits import MOST_BLOCKS, WARP, ceil_div, round_up
 from schedules.cuda.profile import Output, Part, Profile, product
+from schedules.extremes import meets_positions_in_order
 from schedules.task import ConfigError
 
 MOST_POINTS = 1024
@@ -20,7 +21,7 @@ MOST_COPIES = 48
 """Unrolled in one thread, to fill one shared tile."""
 
 _LONGEST_BODY = 6000
-_MOST_RESIDENT = 8
+_MOST_RESIDENT = 32
 _EXCHANGED_VALUES = 1024  # at once through shared memory
 
 
@@ -177,6 +178,16 @@ class Geometry:
         while depth and self.levels[depth - 1][0] in output.reduced:
             depth -= 1
         return depth
+
+    def is_in_order(self, part: Part, output: Output) -> bool:
+        """Whether a write is an argmax or argmin, and each thread meets rising positions."""
+        tiling, axes = self.tiling, self.profile.axes
+        digits = [(axes[a], self.spans[a], axes[a].hi) for level in self.levels for a in level]
+        turns = [(a, self.spans[a] // tiling.depth[a]) for a in part.axes]
+        digits += [(axes[a], n, self.spans[a] - n) for a, n in turns if tiling.depth[a] > 1]
+        digits += [(axes[a], 1, n - 1) for a, n in turns if tiling.registers[a] > 1]
+        alone = len(part.outputs) == 1  # so that the points go in the order of its own axes
+        return alone and meets_positions_in_order(part.shortcuts.nest, output.write, digits)
 
     def is_stored(self, output: Output) -> bool:
         """A value that stays in its thread's registers until its last use needs no memory."""

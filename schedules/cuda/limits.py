@@ -14,6 +14,8 @@ ALIGNMENT = 16
 """Bytes in the widest access, and the boundary on which every argument must start."""
 MOST_BLOCKS = 2**31 - 1
 THREAD_REGISTERS = 255
+EXPECTED = 0
+"""As a count of resident blocks: as many as the hardware model expects to fit."""
 
 _STATIC_SHARED_BYTES = 48 * 2**10
 _MOST_THREADS = 1024
@@ -67,6 +69,11 @@ class Gpu:
             target.get("registers_per_block", _REGISTER_FILE),
             *_CARDS[max(known for known in _CARDS if known <= arch)],
         )
+
+    @property
+    def cache_bytes(self) -> int:
+        """What stays in L2. Its two halves may each hold a copy."""
+        return self.l2_megabytes * 2**19
 
     def registers_allowed(self, threads: int) -> int:
         """Each of a multiprocessor's four schedulers gives its warps registers in eights."""

@@ -17,8 +17,8 @@ from schedules.cuda.results import Results
 from schedules.cuda.staging import SharedTile, double_buffered, filled, walk_steps
 
 
-def lower_tiles(geometry: Geometry, results: Results) -> Statement:
-    return _Kernel(geometry, results).launch()
+def lower_tiles(geometry: Geometry, results: Results, resident: int) -> Statement:
+    return _Kernel(geometry, results).launch(resident)
 
 
 class _Kernel:
@@ -30,14 +30,19 @@ class _Kernel:
             SharedTile(box, n, origins, layout.thread, geometry.buffers)
             for n, box in enumerate(geometry.boxes.values())
         ]
-        self._sums = {output: Accumulators(layout, output) for output in geometry.exchanges}
+        self._sums = {
+            output: Accumulators(layout, part, output)
+            for part in self._profile.parts
+            for output in part.outputs
+            if output.write.reducer
+        }
         self._exchanged = {
             key: Tensor("exchange", (const(size),), key[1])
             for key, size in geometry.exchange_buffers().items()
         }
         self._locals = [tensor for sums in self._sums.values() for tensor in sums.tensors]
 
-    def launch(self) -> Statement:
+    def launch(self, resident: int) -> Statement:
         layout, profile = self._layout, self._profile
         body: list[Statement] = [
             digits(layout.thread, [layout.threads[a] for a in self._geometry.tiling.order]),
@@ -45,11 +50,9 @@ class _Kernel:
             *self._level(0, profile.parts, Registers(layout)),
         ]
         shared = [*(tile.tensor for tile in self._tiles), *self._exchanged.values()]
-        # Blocks that read the same part of the largest tensor run together, and meet in L2.
-        order = sorted(range(len(profile.axes)), key=lambda a: abs(profile.largest.strides[a]))
-        blocks = [layout.blocks[a] for a in order]
+        blocks = [layout.blocks[a] for a in profile.block_order]
         storage = {"local": self._locals, "shared": shared}
-        return launch(blocks, layout.thread, storage, body, self._geometry.tiling.resident)
+        return launch(blocks, layout.thread, storage, body, resident)
 
     def _level(self, depth: int, parts: Sequence[Part], registers: Registers) -> list[Statement]:
         """What runs inside `depth` loops."""
@@ -62,7 +65,7 @@ class _Kernel:
             for output in part.outputs
             if output in self._sums and geometry.home(part, output) == depth
         ]
-        body: list[Statement] = [self._sums[output].reset() for _, output in here]
+        body: list[Statement] = [self._sums[output].reset(depth) for _, output in here]
         tiles = self._tiles if parts[0] is self._profile.parts[0] else []
         registers.tiles = {tile.box.access.expr: tile for tile in tiles}
         if depth < max(map(geometry.loops, parts)):

@@ -41,13 +41,13 @@ class _Counter:
         self._kept = 0.0  # registers that outlive a nest
         busiest = max(map(self._count_part, self._profile.parts))
         costs, gpu = self.costs, self._profile.gpu
-        costs.promised = self._tiling.resident
+        costs.asked = self._tiling.resident
         costs.registers = _BASE_REGISTERS + self._kept + busiest
         costs.instructions += _PROLOGUE + 4 * sum(n > 1 for n in geometry.blocks)
         costs.device_bytes += sum(self._fetched.values())
         at_once = min(costs.resident(gpu) * gpu.multiprocessors / costs.blocks, 1)
         at_once /= self._trips(geometry.row_levels)
-        if sum(self._fetched.values()) * at_once > gpu.l2_megabytes * 2**20 / 2:
+        if sum(self._fetched.values()) * at_once > gpu.cache_bytes:
             costs.device_bytes += self._again
 
     def _trips(self, depth: int) -> int:
@@ -64,6 +64,9 @@ class _Counter:
         points = product(tiling.registers, part.axes)
         live = math.prod(share for axes, share in part.phases.items() if self._skips(axes))
         costs.arithmetic += turns * work * live
+        costs.logic += turns * (
+            part.instructions(tiling.registers, logic=True) * live + self._masks(part) * points
+        )
         # Long bodies miss the instruction cache, and compile slowly.
         body = (work * live + self._masks(part) * points) * (1 + points / 16384)
         costs.instructions += turns * (body + _LOOP_OVERHEAD * (turns > 1))
@@ -185,7 +188,18 @@ class _Counter:
         waste = 1 + (round_up(run, _BURST) / run - 1) / 8
         if read.tensor not in self._profile.internal:
             distinct = min(read.elements(self._profile.extents) * read.itemsize, read.bytes)
+            distinct += self._misses(read)
             self._fetched[read.tensor] = max(self._fetched.get(read.tensor, 0), distinct * waste)
+
+    def _misses(self, access: Access) -> float:
+        """Bytes fetched again, as rows that are looked up have left L2 since their last use."""
+        if not access.looked_up:
+            return 0.0
+        extents, spans = self._profile.extents, self._geometry.spans
+        across = [a for a in access.axes if a not in access.looked_up]
+        share = math.prod(min(spans[a] / extents[a], 1) for a in across)
+        missing = max(1 - self._profile.gpu.cache_bytes / max(share * access.bytes, 1), 0)
+        return missing * max(product(extents, access.axes) * access.itemsize - access.bytes, 0)
 
     def _write(self, part: Part, output: Output, turns: int) -> float:
         geometry, costs, access = self._geometry, self.costs, output.access
@@ -219,7 +233,10 @@ class _Counter:
                 count * cost.sectors * SECTOR * writers * (1 + bool(output.write.cover))
             )
             size = access.elements(self._profile.extents) * access.itemsize * components
-            costs.device_bytes += size * chunks
+            if output.write.cover:  # it is read as well
+                costs.device_bytes += 2 * (min(size, access.bytes) + self._misses(access))
+            else:
+                costs.device_bytes += size * chunks
             if output.write.cover or chunks > 1:
                 moved = access.bytes if output.write.cover else size * (chunks + 1)
                 costs.add_pass(moved, self._profile.gpu)

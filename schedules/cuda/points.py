@@ -10,11 +10,13 @@ from typing import Any
 
 from adjoint.ir import build
 from adjoint.ir.expr import FALSE, Expr, Tensor, const
+from adjoint.ir.reducers import COMBINE
 from schedules.code.statements import Assign, If, Statement, cell, with_cells
 from schedules.cuda.instructions import temporary, vector_of
 from schedules.cuda.layout import Layout, Point
 from schedules.cuda.profile import Output, Part
 from schedules.cuda.staging import SharedTile, walk_steps
+from schedules.extremes import with_later
 
 _SHORTEST_BATCH = 32  # points whose loads are issued together
 
@@ -96,8 +98,9 @@ def in_order(loads: Pairs) -> list[Statement]:
 class Accumulators:
     """A thread's state for each of its results of one reduction."""
 
-    def __init__(self, layout: Layout, output: Output) -> None:
+    def __init__(self, layout: Layout, part: Part, output: Output) -> None:
         assert output.write.reducer
+        self._layout, self._in_order = layout, layout.geometry.is_in_order(part, output)
         self.output, self.reducer = output, output.write.reducer
         self.points = layout.points(output.kept)
         size = const(len(self.points))
@@ -108,9 +111,33 @@ class Accumulators:
     def state(self, point: Point) -> list[Expr]:
         return self.states[self._numbers[tuple(point[a] for a in self.output.kept)]]
 
-    def reset(self) -> Assign:
-        identity = self.reducer.identity
-        return Assign([pair for state in self.states for pair in zip(state, identity, strict=True)])
+    def reset(self, depth: int) -> Assign:
+        """Inside `depth` loops."""
+        start = list(self.reducer.identity)
+        if self._in_order:
+            start[1] = self._first_position(depth)
+        return Assign([pair for state in self.states for pair in zip(state, start, strict=True)])
+
+    def _first_position(self, depth: int) -> Expr:
+        layout, geometry, reduced = self._layout, self._layout.geometry, self.output.reduced
+        first = {geometry.profile.axes[a]: layout.position(a, 0) for a in reduced}
+        position = build.substitute(self.output.write.values[1], first)
+        inside = build.all_of(layout.inside(a, 0) for a in reduced)
+        later = [
+            *layout.turns,
+            *(layout.steps[a] for axes in geometry.levels[depth:] for a in axes),
+        ]
+        zeros = {var: const(0) for var in later if var.is_axis}
+        return build.substitute(build.select(inside, position, self.reducer.identity[1]), zeros)
+
+    def updated(self, state: Sequence[Expr], values: Sequence[Expr]) -> list[Expr]:
+        if self._in_order:
+            # The compiler would turn two selects on one condition into a branch.
+            extreme = COMBINE[self.reducer.kind.removeprefix("arg")](values[0], state[0])
+            return [extreme, with_later(self.reducer.kind, state, values)[1]]
+        # With the new value on the left, a maximum's test for NaN stays off the serial chain.
+        swapped = self.reducer.kind in ("max", "min")
+        return self.reducer.combine(*((values, state) if swapped else (state, values)))
 
 
 def visit_points(
@@ -187,9 +214,7 @@ class _Tile:
         cells = sums.state(point)
         state = [updates.get(place, place) for place in cells]
         values = [self._registers.at(value, point) for value in output.write.values]
-        # With the new value on the left, a maximum's test for NaN stays off the serial chain.
-        operands = (values, state) if sums.reducer.kind in ("max", "min") else (state, values)
-        for place, old, new in zip(cells, state, sums.reducer.combine(*operands), strict=True):
+        for place, old, new in zip(cells, state, sums.updated(state, values), strict=True):
             updates[place] = build.select(mask, new, old)
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from adjoint.ir import build
 from adjoint.ir.evaluate import can_tabulate, tabulate
-from adjoint.ir.expr import Expr, Tensor, walk
+from adjoint.ir.expr import Expr, Tensor, is_float, walk
 from schedules.cuda.access import Access
 from schedules.cuda.limits import Gpu
 from schedules.cuda.masks import Shortcuts
@@ -22,6 +22,11 @@ SHORT_AXIS = 9
 
 _ATOMIC_SUMS = ("float32", "float64", "int32", "uint32", "int64", "uint64")
 _FREE = ("neg", "fabs", "not", "and", "or")  # modifiers of the instruction that takes them
+_LOGIC = ("select", "lt", "le", "eq", "isnan", "max", "min")
+_ARGMAX_STEPS = 4
+
+Work = tuple[tuple[tuple[int, ...], float], ...]
+"""Instructions, by the axes that they vary along."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +56,14 @@ class Part:
     axes: tuple[int, ...]
     reads: tuple[Access, ...]
     outputs: tuple[Output, ...]
-    work: tuple[tuple[tuple[int, ...], float], ...]  # instructions, by the axes they vary along
+    work: Work
+    logic: Work  # the part of it that compares and selects, at half the rate
     phases: dict[tuple[int, ...], float]  # short axes, and the share of their points that count
 
-    def instructions(self, registers: Sequence[int]) -> float:
+    def instructions(self, registers: Sequence[int], logic: bool = False) -> float:
         """The arithmetic for one thread's points."""
-        return sum(cost * product(registers, axes) for axes, cost in self.work)
+        work = self.logic if logic else self.work
+        return sum(cost * product(registers, axes) for axes, cost in work)
 
 
 class Profile:
@@ -77,6 +84,14 @@ class Profile:
         self.largest = max(self.accesses, key=lambda a: (a.elements(self.extents), len(a.axes)))
 
         every = range(len(self.axes))
+        tables = [a for a in self.accesses if a.looked_up and a.bytes > gpu.cache_bytes]
+        across = {a for table in tables for a in table.axes if a not in table.looked_up}
+        self.block_order = sorted(every, key=lambda a: (a in across, abs(self.largest.strides[a])))
+        """The axes along which blocks are counted, the fastest first.
+
+        Blocks that touch the same part of the largest tensor run together, and meet in L2. Where
+        rows of a large table are looked up, those are the blocks that take the same columns.
+        """
         self.serial = {
             a
             for output in self.outputs
@@ -115,7 +130,8 @@ class Profile:
             access = Access(write.targets[0], self.axes, self.sizes)
             outputs.append(Output(write, access, kept, reduced, *uses))
         reads = tuple(Access(read, self.axes, self.sizes) for read in nest.reads)
-        return Part(shortcuts, axes, reads, tuple(outputs), self._work(outputs), self._phases(nest))
+        work, logic = (self._work(outputs, cost) for cost in (self._instructions, _logic))
+        return Part(shortcuts, axes, reads, tuple(outputs), work, logic, self._phases(nest))
 
     def _phases(self, nest: Nest) -> dict[tuple[int, ...], float]:
         return {
@@ -124,28 +140,32 @@ class Profile:
             if can_tabulate(c) and all(a.hi < SHORT_AXIS // 2 for a in c.vars)
         }
 
-    def _work(self, outputs: Sequence[Output]) -> tuple[tuple[tuple[int, ...], float], ...]:
+    def _work(self, outputs: Sequence[Output], cost_of: Callable[[Expr], float]) -> Work:
         costs: dict[tuple[int, ...], float] = defaultdict(float)
         values = [value for output in outputs for value in output.write.values]
         order = walk(values)
         added = Counter(arg for e in order if e.op in ("add", "sub") for arg in e.args[:1])
         for output in outputs:
             if reducer := output.write.reducer:
-                combining = (e for e in walk(reducer.results) if e.args and e.op not in _FREE)
-                steps = sum(max(self._instructions(e), e.op != "cast") for e in combining)
+                is_arg = reducer.kind.startswith("arg")
+                steps = _ARGMAX_STEPS if is_arg else sum(map(cost_of, walk(reducer.results)))
                 costs[tuple(sorted(output.kept + output.reduced))] += steps
                 added.update(output.write.values if reducer.kind == "sum" else ())
         for expr in order:
             if not (expr.op == "mul" and added[expr]):
-                costs[self._numbers(expr.vars)] += self._instructions(expr)
+                costs[self._numbers(expr.vars)] += cost_of(expr)
         return tuple((axes, cost) for axes, cost in costs.items() if cost)
 
     def _instructions(self, expr: Expr) -> float:
-        cost = 0.0 if expr.op in _FREE else op_cost(expr)
+        cost = 0.0 if expr.op in _FREE else _logic(expr) or op_cost(expr)
         # The special-function unit does about half of what a CPU's polynomial must.
         cost = cost if cost <= 2 else max(cost / 2, 8)
         wide = expr.dtype == "float64"
         return cost * self.gpu.float32_lanes / self.gpu.float64_lanes if wide else cost
+
+
+def _logic(expr: Expr) -> float:
+    return float(expr.op in _LOGIC and any(is_float(e.dtype) or e.tensors for e in expr.args))
 
 
 def product(counts: Sequence[int], axes: Iterable[int]) -> int:

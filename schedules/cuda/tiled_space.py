@@ -12,7 +12,7 @@ from schedules.cuda import seeds
 from schedules.cuda.config import AS_STORED, COUNTS, Tiling
 from schedules.cuda.costs import Costs
 from schedules.cuda.geometry import Geometry
-from schedules.cuda.limits import ceil_div
+from schedules.cuda.limits import EXPECTED, ceil_div
 from schedules.cuda.lowering import lower_tiles
 from schedules.cuda.model import costs_of
 from schedules.cuda.profile import Profile
@@ -60,7 +60,7 @@ class TiledSpace(Space[Tiling]):
             for inner in (None, AS_STORED, *operand.axes):
                 yield partial(_staged, n, inner)
         yield lambda tiling: tiling._replace(buffers=3 - tiling.buffers)
-        yield self._with_registers_capped
+        yield self._with_other_cap
         for a, place in itertools.product(free, (0, 1)):
             yield partial(_reordered, a, place)
         # Trades keep the size of a tile, a block or a thread's work.
@@ -70,14 +70,9 @@ class TiledSpace(Space[Tiling]):
         for knob, (a, b) in itertools.product(COUNTS[:2], itertools.permutations(free, 2)):
             yield partial(self._traded, (knob, a, -2), (knob, b, 2))
 
-    def _with_registers_capped(self, tiling: Tiling) -> Tiling:
-        """Left alone, the compiler may spend a few more registers than the occupancy allows.
-
-        A cap may spill instead. Only a measurement can tell, so the default never has one.
-        """
-        if tiling.resident > 1 or self.seconds(tiling) == math.inf:
-            return tiling._replace(resident=1)
-        return tiling._replace(resident=self.costs(tiling).resident(self.gpu))
+    def _with_other_cap(self, tiling: Tiling) -> Tiling:
+        """From the cap on registers that is expected to fit, to none, and back."""
+        return tiling._replace(resident=1 if tiling.resident == EXPECTED else EXPECTED)
 
     def _resized(self, change: tuple[str, int, int], tiling: Tiling) -> Tiling:
         knob, a, direction = change
@@ -140,7 +135,8 @@ class TiledSpace(Space[Tiling]):
         return costs_of(geometry).features(self.gpu) | {k: float(n) for k, n in counts.items()}
 
     def lower(self, point: Tiling, results: Results) -> Statement:
-        return lower_tiles(Geometry(self._profile, point), results)
+        geometry = Geometry(self._profile, point)
+        return lower_tiles(geometry, results, costs_of(geometry).promised(self.gpu))
 
     def parse(self, config: Config) -> Tiling:
         return Tiling.from_json(config, self._profile)

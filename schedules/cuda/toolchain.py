@@ -11,6 +11,7 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,15 @@ from schedules.cuda.devices import architectures, load_runtime
 MARKER = "te_adjoint_block"
 """A variable in each of our kernels, by which their source is told from other TVM code."""
 
+HARMLESS_SPILL = 32
+"""Bytes. A few addresses kept in memory cost less than a resident block does."""
+
+Compiler = Callable[[str, str], tuple[bytes, str]]
+
 _CALLBACK = "tvm_callback_cuda_compile"
 # TVM's source starts by including libcu++, which takes NVRTC longer than most kernels do.
 _STANDARD_HEADERS = re.compile(r"\A\s*#ifdef __CUDACC_RTC__\n.*?\n#else\n.*?\n#endif\n", re.DOTALL)
+_SPILLS = re.compile(r"Function properties for (\w+)\n.* (\d+) bytes spill stores")
 _INTEGER_TYPES = "".join(
     f"typedef signed {name} int{bits}_t; typedef unsigned {name} uint{bits}_t;\n"
     for name, bits in [("char", 8), ("short", 16), ("int", 32), ("long long", 64)]
@@ -42,9 +49,23 @@ def install() -> None:
         target = tvm.target.Target.current(allow_none=True)
         arch = str(target.attrs["arch"]) if target else architectures()[0]
         uses_nvcc = os.environ.get("TVM_CUDA_COMPILE_MODE", "").lower() == "nvcc"
-        return bytearray((with_nvcc if uses_nvcc else with_nvrtc)(str(source), arch)[0])
+        return bytearray(without_spills(with_nvcc if uses_nvcc else with_nvrtc, source, arch)[0])
 
     tvm.register_global_func(_CALLBACK, compile_any, override=True)
+
+
+def without_spills(compiler: Compiler, source: str, arch: str) -> tuple[bytes, str]:
+    """Raises each kernel's cap on registers, if it has one, until next to nothing spills."""
+    source = str(source)
+    while True:
+        cubin, report = compiler(source, arch)
+        relaxed = source
+        for name in (name for name, size in _SPILLS.findall(report) if int(size) > HARMLESS_SPILL):
+            bounds = rf"(?<=, )(\d+)(?=\) {name}\()"
+            relaxed = re.sub(bounds, lambda blocks: str(max(3 * int(blocks[1]) // 4, 1)), relaxed)
+        if relaxed == source:
+            return cubin, report
+        source = relaxed
 
 
 def with_nvcc(source: str, arch: str) -> tuple[bytes, str]:

@@ -34,6 +34,8 @@ UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh) UNARY(fabs) UNARY
 UNARY(ceil) UNARY(trunc) UNARY(rint) UNARY(nearbyint)
 BINARY(atan2) BINARY(pow) BINARY(hypot) BINARY(copysign) BINARY(nextafter) BINARY(fmod)
 }
+inline void tvm_builtin_ptx_max_NaN_f32(float& d, float a, float b) { d = a > b || a != a ? a : b; }
+inline void tvm_builtin_ptx_min_NaN_f32(float& d, float a, float b) { d = a < b || a != a ? a : b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline double __longlong_as_double(int64_t bits) { return __builtin_bit_cast(double, bits); }
