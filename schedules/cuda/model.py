@@ -188,8 +188,8 @@ class _Counter:
         waste = 1 + (round_up(run, _BURST) / run - 1) / 8
         if read.tensor not in self._profile.internal:
             distinct = min(read.elements(self._profile.extents) * read.itemsize, read.bytes)
-            distinct += self._misses(read)
-            self._fetched[read.tensor] = max(self._fetched.get(read.tensor, 0), distinct * waste)
+            fetched = (distinct + self._misses(read)) * waste
+            self._fetched[read.tensor] = max(self._fetched.get(read.tensor, 0), fetched)
 
     def _misses(self, access: Access) -> float:
         """Bytes fetched again, as rows that are looked up have left L2 since their last use."""
