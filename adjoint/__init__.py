@@ -4,7 +4,7 @@ from adjoint import rules as rules
 from adjoint.api import DiffBuildingBlock, Jacobian, differentiate
 from adjoint.checking import GradientMismatchError, GradientReport, check_gradients
 from adjoint.errors import NotDifferentiableError
-from adjoint.operators import collapse_sum_like, stop_gradient
+from adjoint.operators import collapse_sum_like, or_zero, stop_gradient
 from adjoint.printing import equations
 from adjoint.registry import register_gradient
 from adjoint.result import DifferentiationResult
@@ -20,6 +20,7 @@ __all__ = [
     "collapse_sum_like",
     "differentiate",
     "equations",
+    "or_zero",
     "register_gradient",
     "stop_gradient",
 ]

@@ -1,6 +1,8 @@
-"""Small operators for steering gradients and for writing rules."""
+"""Small operators for use in formulas and in gradient rules."""
 
-from tvm import te, topi
+from typing import Any
+
+from tvm import ir, te, topi
 
 from adjoint.arguments import one_tensor
 from adjoint.cotangent import accumulator
@@ -19,6 +21,17 @@ def stop_gradient(tensor: te.Tensor) -> te.Tensor:
     copy = graph.producer(graph.copy(f"{source.name}_stopped", source, source.dtype))
     assert isinstance(copy, Stage)
     return graph.exporter.stage(copy, STOP_TAG)[0]
+
+
+def or_zero(element: Any) -> Any:
+    """`or_zero(x[i, j])` is that element, or zero where an index is out of range."""
+    read = element.asobject() if isinstance(element, te.tensor.TensorSlice) else element
+    if not (isinstance(read, ir.Call) and read.op.name == "te.tensor_load"):
+        raise TypeError("or_zero takes one element of a tensor, as in or_zero(x[ids[i]])")
+    tensor, *indices = read.args
+    pairs = zip(indices, tensor.shape, strict=True)
+    bounds = [b for i, n in pairs for b in (i.astype("int64") >= 0, i.astype("int64") < n)]
+    return te.if_then_else(te.all(*bounds), read, te.const(0, tensor.dtype)) if bounds else read
 
 
 def collapse_sum_like(tensor: te.Tensor, like: te.Tensor) -> te.Tensor:

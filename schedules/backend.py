@@ -32,6 +32,8 @@ class Backend:
     function: Callable[[Machine, Sequence[Tensor], Sequence[Expr], Block], FunctionBuilder]
     """The TIR for a loop program, given its tensor and scalar parameters."""
     build: Callable[[tvm.IRModule, Machine], Any]
+    reporting: Callable[[Mapping[int, Tensor], Sequence[Tensor], Block], Block]
+    """Gives a body its scratch and the flags of its checks, and tells of any flag that it set."""
     regroup: Callable[[Group, Machine, Sizes], Sequence[Group]] = lambda group, *_: [group]
     """Cuts a group into those that the target runs as one task each."""
     fusion: Mapping[str, object] = field(default_factory=dict)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -12,6 +13,7 @@ from tvm import s_tir
 from adjoint.ir.expr import Tensor
 from adjoint.ir.stage import Opaque, Stage
 from schedules.backend import OpaqueTask, backend_for
+from schedules.checking import data_checks, size_checks
 from schedules.code.function import FunctionBuilder
 from schedules.code.statements import Allocate, Block
 from schedules.code.storage import peak_bytes
@@ -45,16 +47,21 @@ class Plan:
         self._given_sizes = dict(sizes or {})
         if unknown := self._given_sizes.keys() - program.sizes.keys():
             raise ValueError(f"no symbolic size is named {min(unknown)!r}: {list(program.sizes)}")
-        self._sizes = numbers = _numbers(program, self._given_sizes)
+        self._sizes = _numbers(program, self._given_sizes)
+        self._checking, self._flags = data_checks(program)
+        checked = (t for t in self._checking.inputs if t not in program.inputs + program.outputs)
+        self.tasks = self._tasks(replace(program, outputs=(*program.outputs, *checked)))
+
+    def _tasks(self, program: Program) -> list[Task]:
         steps: list[Group | Opaque] = []
-        for step in fuse(program, self.fusion, numbers, self._backend.workers(machine)):
+        for step in fuse(program, self.fusion, self._sizes, self._backend.workers(self.machine)):
             steps += (
                 [step]
                 if isinstance(step, Opaque)
-                else self._backend.regroup(step, machine, numbers)
+                else self._backend.regroup(step, self.machine, self._sizes)
             )
         needed = set(program.outputs).union(*(step.inputs for step in steps))
-        self.tasks = [self._task(step, needed, numbers) for step in steps]
+        return [self._task(step, needed, self._sizes) for step in steps]
 
     def _task(self, step: Group | Opaque, needed: set[Tensor], sizes: Sizes) -> Task:
         if isinstance(step, Opaque):
@@ -103,12 +110,18 @@ class Plan:
         return self._backend.function(self.machine, tensors, scalars, self._lower(configs))
 
     def _lower(self, configs: Mapping[str, Config]) -> Block:
-        chosen = dict(configs)
-        for task in self.tasks:
+        program, chosen = self.program, dict(configs)
+        flags = self._flags if program.raises else {}
+        tasks = self.tasks + (self._tasks(self._checking) if flags else [])
+        for task in tasks:
             if task.key not in chosen:
                 chosen[task.key] = task.default()
-        scratch = [t for task in self.tasks for t in task.outputs if t not in self.program.outputs]
-        return [Allocate(scratch, [task.lower(chosen[task.key]) for task in self.tasks])]
+        kept = {*program.outputs, *flags.values()}
+        scratch = [tensor for task in tasks for tensor in task.outputs if tensor not in kept]
+        body = [task.lower(chosen[task.key]) for task in tasks]
+        if flags:
+            return [*size_checks(program.checks), *self._backend.reporting(flags, scratch, body)]
+        return [*size_checks(program.checks), Allocate(scratch, body)]
 
 
 def _numbers(program: Program, given: Mapping[str, int]) -> Sizes:

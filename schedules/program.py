@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 import tvm_ffi
 from tvm import te
 
-from adjoint.ir import index
-from adjoint.ir.expr import TRUE, Expr, Tensor, axis, walk
+from adjoint.ir.expr import Expr, Tensor, axis
 from adjoint.ir.from_te import Importer, producers_first
 from adjoint.ir.stage import Opaque, Stage
 from adjoint.ir.to_te import extern_like
+from schedules.bounds import Check, checks_of
+from schedules.externs import replacement_of
 from schedules.fingerprint import fingerprint
 
 
@@ -28,6 +28,9 @@ class Program:
     sizes: dict[str, Expr]
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
+    key: str
+    checks: tuple[Check, ...]
+    raises: bool = True  # whether the checks run
 
     @classmethod
     def from_te(cls, inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> Program:
@@ -40,21 +43,18 @@ class Program:
             if tensor in given[:n]:
                 raise ValueError(f"{inputs[n].name!r} is listed twice in inputs")
 
-        stages: list[Stage | Opaque] = []
+        graph = _Graph(importer, given)
         for op in producers_first(outputs, inputs):
             _check_supported(op)
-            for stage in importer.stages(op):
-                if isinstance(stage, Stage):
-                    _check_bounds(stage, op.name, importer)
-                stages.append(_detach(stage, given))
+            graph.add(op)
 
         results: list[Tensor] = []
         for tensor in map(importer.tensor, outputs):
             if tensor in given or tensor in results:
-                stages.append(
-                    copy_of(tensor, Tensor(f"r{len(results)}", tensor.shape, tensor.dtype))
-                )
-                tensor = stages[-1].outputs[0]
+                copy = copy_of(tensor, Tensor(f"r{len(results)}", tensor.shape, tensor.dtype))
+                graph.written.append(copy)
+                graph.stages.append(copy)
+                (tensor,) = copy.outputs
             results.append(tensor)
 
         sizes = {}
@@ -63,25 +63,52 @@ class Program:
             while name in sizes:
                 name += "'"
             sizes[name] = size
-        known = {var for t in (*given, *results) for extent in t.shape for var in extent.vars}
-        for name, size in sizes.items():
-            if size not in known:
-                raise ValueError(
-                    f"the size {name!r} appears in the shape of no input or output. "
-                    "If it is a reduce axis, the stage that uses it must reduce over it"
-                )
+        reduce_axes = {iv.var for op in graph.computed for iv in op.reduce_axis}
+        for var in reduce_axes.intersection(importer.sizes):
+            raise ValueError(
+                f"{var.name!r} is a reduce axis, so a stage that uses it must reduce it"
+            )
+        key = fingerprint([given, results, list(map(_describe, graph.written))])
         names = tuple(t.name for t in inputs), tuple(t.name for t in outputs)
-        return cls(tuple(given), tuple(results), tuple(stages), sizes, *names)
-
-    @functools.cached_property
-    def key(self) -> str:
-        return fingerprint([self.inputs, self.outputs, [_describe(s) for s in self.stages]])
+        checks = tuple(graph.checks.values())
+        return cls(tuple(given), tuple(results), tuple(graph.stages), sizes, *names, key, checks)
 
     @property
     def scalar_sizes(self) -> tuple[Expr, ...]:
         """Sizes that TVM cannot read off an argument's shape, so the caller passes them."""
         bare = {extent for tensor in self.inputs + self.outputs for extent in tensor.shape}
         return tuple(size for size in self.sizes.values() if size not in bare)
+
+
+class _Graph:
+    """The stages as the user wrote them, which the key describes, and those that will run."""
+
+    def __init__(self, importer: Importer, given: list[Tensor]) -> None:
+        self._importer, self._given = importer, given
+        self.written: list[Stage | Opaque] = []
+        self.stages: list[Stage | Opaque] = []
+        self.checks: dict[Expr, Check] = {}
+        self.computed: list[Any] = []
+
+    def add(self, op: Any) -> None:
+        self.written += (stages := self._imported(op))
+        if replacement := replacement_of(op):
+            self._importer.bind(replacement.result, tensor := stages[0].outputs[0])
+            ends = [end for end in replacement if end is not None]
+            inner = producers_first(ends, op.input_tensors)
+            stages = [stage for each in inner for stage in self._imported(each)]
+            self._importer.te_tensors[tensor] = op.output(0)  # for its name
+        self.stages += stages
+
+    def _imported(self, op: Any) -> list[Stage | Opaque]:
+        importer = self._importer
+        self.computed += [op] if isinstance(op, te.ComputeOp) else []
+        stages = importer.stages(op)
+        for stage in (stage for stage in stages if isinstance(stage, Stage)):
+            found = checks_of(stage, op.name, lambda t: importer.te_tensors[t].name, importer.gates)
+            for check in found:
+                self.checks.setdefault(check.strays & check.possible, check)
+        return [_detach(stage, self._given) for stage in stages]
 
 
 def copy_of(source: Tensor, target: Tensor) -> Stage:
@@ -107,21 +134,6 @@ def _check_supported(op: Any) -> None:
             f"{op.name!r} is a te.scan, which TVM cannot compile: "
             "write one te.compute per step, or use te.extern"
         )
-
-
-def _check_bounds(stage: Stage, name: str, importer: Importer) -> None:
-    """Refuses an unguarded affine read that is sure to leave its tensor: the shapes do not fit."""
-    if stage.where is not TRUE or any(a.extent.equals(0) for a in stage.axes + stage.reduce_axes):
-        return
-    guarded = set(walk(e for e in walk(stage.values) if e.op in ("select", "and", "or")))
-    for read in (read for read in stage.reads if read not in guarded):
-        for dim, (position, extent) in enumerate(zip(read.args, read.value.shape, strict=True)):
-            exact = all(a.is_axis and a.extent.is_const for a in index.terms(position)[0])
-            if exact and extent.is_const and (position.lo < 0 or position.hi >= extent.value):
-                raise ValueError(
-                    f"{name!r} reads {importer.te_tensors[read.value].name!r} at {position.lo} to "
-                    f"{position.hi} along dimension {dim}, whose size is {extent.value}"
-                )
 
 
 def _detach(stage: Stage | Opaque, given: list[Tensor]) -> Stage | Opaque:

@@ -31,7 +31,7 @@ class Kind(abc.ABC):
 
     def launcher(self, entries: Entries, device: Any) -> Callable[..., None]:
         """What runs a CUDA kernel on these arrays. TVM's own take scratch from TVM's pool."""
-        return entries.main
+        return entries.pooled()
 
     @abc.abstractmethod
     def argument(self, array: Any) -> Any:

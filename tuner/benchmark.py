@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from schedules import Machine, Program
 from tuner import timing
-from tuner.compiler import compile, sizes_of
+from tuner.compiler import compile, kernel_for, sizes_of
+from tuner.history import Choice
 from tuner.kernel import Kernel
 from tuner.logfile import Logs
 from tuner.place import Place, Placed
@@ -19,11 +21,11 @@ def sample_inputs(
     target: Any = "llvm",
     sizes: Mapping[str, int] | None = None,
 ) -> list[Placed]:
-    program = Program.from_te(inputs, outputs)
+    program, machine = replace(Program.from_te(inputs, outputs), raises=False), Machine.of(target)
     values = dict(zip(program.sizes.values(), sizes_of(program, sizes or {}), strict=True))
-    kernel = compile(inputs, outputs, target, sizes=sizes)
+    kernel = kernel_for(program, machine, Choice(tuple(values.values())))
     return draw_inputs(
-        Place(Machine.of(target)),
+        Place(machine),
         program.inputs,
         program.stages,
         values,

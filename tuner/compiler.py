@@ -8,6 +8,7 @@ import msgspec
 import tvm
 
 from schedules import Machine, Plan, Program, build
+from schedules.fingerprint import fingerprint
 from schedules.task import ConfigError, Task
 from tuner import cache
 from tuner.binary import Binary, source_of
@@ -128,7 +129,8 @@ def binary_for(
     program: Program, machine: Machine, choice: Choice, symbol: str = "main"
 ) -> tuple[Binary, list[Origin], Any]:
     """The last is the module, if it had to be built."""
-    key = cache.key_of(program.key, machine.target, choice, symbol)
+    checks = fingerprint([(c.strays, c.possible) for c in program.checks if program.raises])
+    key = cache.key_of(program.key, checks, machine.target, choice, symbol)
     if entry := cache.fetch(key):
         return *entry, None
     module, origins = _built(program, machine, choice, symbol)

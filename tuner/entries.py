@@ -1,26 +1,32 @@
-"""The ways into a compiled CUDA module, and launching it with scratch from the caller."""
+"""The ways into a compiled CUDA module, which schedules/cuda/twins.py describes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from schedules.cuda.scratch import BYTES_SUFFIX, TWIN_SUFFIX
+from schedules.cuda.twins import SCRATCH_BYTES, WITH_REPORT, WITH_SCRATCH
+from tuner import strays
 
 Launch = Callable[..., Any]
 
 
 class Entries(NamedTuple):
-    main: Launch
-    twin: tuple[Launch, Launch] | None  # what gives the size of the scratch, and what takes it
-    only_pooled: bool  # a kernel that 0.1.0 saved has no twin, even if it needs scratch
+    module: Any
+    symbol: str
+    checks: tuple[str, ...]
+    library: bytes | None  # the file that the module was loaded from
 
-    @classmethod
-    def of(cls, module: Any, symbol: str, library: bytes | None) -> Entries:
-        if module.implements_function(symbol + TWIN_SUFFIX):
-            twin = module[symbol + BYTES_SUFFIX], module[symbol + TWIN_SUFFIX]
-            return cls(module[symbol], twin, False)
-        return cls(module[symbol], None, b"TVMBackendAllocWorkspace" in (library or b""))
+    def pooled(self) -> Launch:
+        """Takes its scratch from TVM's pool."""
+        report = self._report()
+        function = self.module[self.symbol + WITH_REPORT * bool(report)]
+
+        def launch(*args: Any) -> None:
+            strays.raise_pending()
+            function(*args, *report)
+
+        return launch
 
     def with_scratch(
         self, allocator: Callable[[int], Callable[[], Any]], wait: Callable[[], object]
@@ -29,15 +35,24 @@ class Entries(NamedTuple):
 
         The scratch is dropped once the kernels are queued, so it must be ordered by the stream.
         """
-        if self.only_pooled:  # the next call may take the same scratch, on another stream
-            return lambda *args: (self.main(*args), wait())
-        if self.twin is None:
-            return self.main
-        (size_for, twin), allocate = self.twin, None
+        if not self._has(WITH_SCRATCH):
+            pooled = self.pooled()
+            # A file from 0.1.0 has only the pool, whose blocks another stream may be given next.
+            shares = b"TVMBackendAllocWorkspace" in (self.library or b"")
+            return (lambda *args: (pooled(*args), wait())) if shares else pooled
+        size_for, twin = (self.module[self.symbol + s] for s in (SCRATCH_BYTES, WITH_SCRATCH))
+        allocate, report = None, self._report()
 
         def launch(*args: Any) -> None:
             nonlocal allocate
+            strays.raise_pending()
             allocate = allocate or allocator(size_for(*args))
-            twin(*args, allocate())
+            twin(*args, allocate(), *report)
 
         return launch
+
+    def _has(self, suffix: str) -> bool:
+        return bool(self.module.implements_function(self.symbol + suffix))
+
+    def _report(self) -> tuple[int, ...]:
+        return strays.report_arguments(self.checks) if self._has(WITH_REPORT) else ()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 import tvm
 
-from tuner import affinity, hardware
+from tuner import affinity, hardware, strays
 from tuner.arrays import NUMPY, TVM, Kind, adopt, kind_of
 from tuner.entries import Entries
 from tuner.files import PathLike
@@ -127,10 +127,6 @@ class Kernel:
         return self.code.module[self.code.symbol]
 
     @functools.cached_property
-    def _entries(self) -> Entries:
-        return Entries.of(self.code.module, self.code.symbol, self.code.library)
-
-    @functools.cached_property
     def _gpu(self) -> int:
         """Where the kernel runs when no array names a GPU."""
         usable = self.code.requirements.gpus()
@@ -163,7 +159,11 @@ class Kernel:
         models = models[len(signature.inputs) :] or [(kind, device)] * len(signature.outputs)
         function = self.function
         if on_gpu:
-            function = kind.launcher(self._entries, device)
+            code = self.code
+            entries = Entries(code.module, code.symbol, signature.checks, code.library)
+            function = kind.launcher(entries, device)
+        if signature.checks:
+            function = strays.explaining(function, signature.checks, sizes)
         # TVM rejects the strides that NumPy and PyTorch give to arrays with no elements.
         empties = {
             position: tvm.runtime.empty(shape, parameter.dtype, tvm.device(wanted))
@@ -233,6 +233,7 @@ class Kernel:
         self.code.requirements.check()
         uploaded = [tvm.runtime.tensor(array, tvm.cuda(self._gpu)) for array in arrays]
         results = tuple(result.numpy() for result in self(*uploaded, sizes=sizes))
+        strays.raise_pending()
         for result, out in zip(results, outs, strict=False):
             NUMPY.deliver(result, out)
         return outs or results

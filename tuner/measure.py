@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -56,7 +57,8 @@ class Bench:
         if self._gpu is None:
             hardware.use_all_cores()
             affinity.spread_workers()
-        self._program = graphs.restore(job.graph)
+        # Random inputs may steer a read out of range. It then gives zero, in every candidate.
+        self._program = replace(graphs.restore(job.graph), raises=False)
         sizes = dict(zip(self._program.sizes, job.sizes, strict=True))
         self._scalars = [value_of(s, sizes) for s in Signature.of(self._program).scalars]
         self._plans: dict[bytes, Plan] = {}

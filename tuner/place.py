@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -125,7 +125,7 @@ def _compiled(
     arrays = [te.placeholder((length,), dtype) for dtype in dtypes]
     named = {name: te.placeholder((te.var(name),), dtype) for name, dtype in tables}
     result = formula(*arrays or [length], **named)
-    program = Program.from_te([*arrays, *named.values()], [result])
+    program = replace(Program.from_te([*arrays, *named.values()], [result]), raises=False)
     return kernel_for(program, machine, Choice((_TYPICAL_SIZE,) * len(program.sizes)))
 
 

@@ -46,6 +46,7 @@ class Signature(msgspec.Struct, frozen=True):
     outputs: tuple[Parameter, ...]
     sizes: tuple[str, ...] = ()
     scalars: tuple[Extent, ...] = ()
+    checks: tuple[str, ...] = ()  # what to say when each check on an index fails
 
     @classmethod
     def of(cls, program: Program) -> Signature:
@@ -62,6 +63,7 @@ class Signature(msgspec.Struct, frozen=True):
             parameters(program.output_names, program.outputs),
             tuple(program.sizes),
             tuple(_extent(size, names) for size in program.scalar_sizes),
+            tuple(check.message for check in program.checks if program.raises),
         )
 
     def __str__(self) -> str:

@@ -96,6 +96,7 @@ class Importer:
         self._tensors: dict[TensorKey, Tensor] = {}
         self.te_tensors: dict[Tensor, te.Tensor] = {}
         self.sizes: dict[tirx.Var, Expr] = {}
+        self.gates: set[Expr] = set()  # the plain comparisons that stand for those conditions
 
     def tensor(self, tensor: te.Tensor) -> Tensor:
         key = tensor_key(tensor)
@@ -248,8 +249,9 @@ class Importer:
             return build.select(build.cast(args[0], "bool"), *args[1:])
         if name == "likely":
             match args[0]:
-                case Expr("eq", (gate, zero)) if self._keep_guards and zero.equals(0):
-                    return build.vanishes(gate) if is_float(gate.dtype) else args[0]
+                case Expr("eq", (gate, zero)) if zero.equals(0) and is_float(gate.dtype):
+                    self.gates.add(args[0])
+                    return build.vanishes(gate) if self._keep_guards else args[0]
             return args[0]
         exact = [build.cast(a, str(s.ty)) for a, s in zip(args, _operands(source), strict=True)]
         if name in INTRINSICS or name in ("reinterpret", "popcount"):

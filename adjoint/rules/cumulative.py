@@ -16,7 +16,7 @@ _RECURRENCE = "adjoint_recurrence"
 
 @register_gradient("cumsum_generic", batched=True)
 def _cumsum(output: te.Tensor, inputs: list[te.Tensor], head: te.Tensor) -> list[te.Tensor]:
-    axis, exclusive = _options(output, topi.cumsum)
+    axis, exclusive = options_of(output, topi.cumsum)
     along = head.ndim - output.ndim + (axis or 0)
     dtype = accumulator(str(head.dtype))
     sums = topi.flip(topi.cumsum(topi.flip(head, along), along, dtype, exclusive), along)
@@ -26,7 +26,7 @@ def _cumsum(output: te.Tensor, inputs: list[te.Tensor], head: te.Tensor) -> list
 @register_gradient("cumprod_generic", batched=True)
 def _cumprod(output: te.Tensor, inputs: list[te.Tensor], head: te.Tensor) -> list[te.Tensor]:
     """dx[k] = (x[0] ... x[k-1]) * (g[k] + x[k+1] * (g[k+1] + x[k+2] * (...)))"""
-    axis, exclusive = _options(output, topi.cumprod)
+    axis, exclusive = options_of(output, topi.cumprod)
     along, dtype = (axis or 0) - output.ndim, accumulator(str(head.dtype))
     x = topi.reshape(inputs[0], output.shape) if axis is None else inputs[0]
     x, y, g = (topi.cast(_swap_with_last(t, along), dtype) for t in (x, output, head))
@@ -41,7 +41,8 @@ def _recurrence_rule(output: te.Tensor, inputs: list[te.Tensor], head: te.Tensor
     return [carried * _shifted(output, -1, 0), carried]
 
 
-def _options(output: te.Tensor, operator: Callable[..., te.Tensor]) -> tuple[Any, ...]:
+def options_of(output: te.Tensor, operator: Callable[..., te.Tensor]) -> tuple[Any, ...]:
+    """The axis, and whether it is exclusive."""
     axes = [*range(output.op.input_tensors[0].ndim), None]
     choices = {"axis": axes, "exclusive": (False, True), "dtype": [str(output.dtype)]}
     return recover_options(output, operator, **choices)[:2]

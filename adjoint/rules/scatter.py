@@ -16,11 +16,20 @@ _MODES = ("update", "add", "mul", "min", "max")
 Element = Callable[..., Any]
 
 
+def mode_of_nd(output: te.Tensor) -> str:
+    return str(recover_options(output, topi.scatter_nd, mode=_MODES)[0])
+
+
+def options_of_elements(output: te.Tensor) -> tuple[Any, ...]:
+    """The axis and the mode."""
+    choices = {"axis": range(output.ndim), "reduction": (*_MODES, "mean")}
+    return recover_options(output, topi.scatter_elements, **choices)
+
+
 @register_gradient("scatter_nd.generic")
 def _scatter_nd(output: te.Tensor, inputs: list[te.Tensor], head: te.Tensor) -> list[Any]:
     data, indices, updates = inputs
-    (mode,) = recover_options(output, topi.scatter_nd, mode=_MODES)
-    rank = indices.ndim - 1
+    mode, rank = mode_of_nd(output), indices.ndim - 1
 
     def target(*u: Any) -> list[Any]:
         return [*(indices(n, *u[:rank]) for n in range(int(indices.shape[0]))), *u[rank:]]
@@ -33,8 +42,7 @@ def _scatter_nd(output: te.Tensor, inputs: list[te.Tensor], head: te.Tensor) -> 
 @register_gradient("scatter_elements.generic")
 def _scatter_elements(output: te.Tensor, inputs: list[te.Tensor], head: te.Tensor) -> list[Any]:
     data, indices, updates = inputs
-    choices = {"axis": range(data.ndim), "reduction": (*_MODES, "mean")}
-    axis, mode = recover_options(output, topi.scatter_elements, **choices)
+    axis, mode = options_of_elements(output)
     small, large = list(indices.shape), list(data.shape)
 
     def target(*u: Any) -> list[Any]:

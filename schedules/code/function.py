@@ -23,6 +23,7 @@ from schedules.code.statements import (
     Let,
     Loop,
     Perform,
+    Require,
 )
 from schedules.code.storage import Slot, assign_slots
 from schedules.code.values import ValueEmitter, convert, storage_dtype, vector_type
@@ -112,6 +113,9 @@ class FunctionBuilder:
                 emitted = self._allocate(statement)
             case Perform(call):
                 emitted = tirx.Evaluate(values.scalar(call))
+            case Require(condition, error, message):
+                holds = values.scalar(condition)
+                emitted = tirx.AssertStmt(holds, ir.StringImm(error), [ir.StringImm(message)])
             case Opaque():
                 emitted = self._opaque(statement)
         values.statements.append(emitted)
@@ -168,9 +172,12 @@ class FunctionBuilder:
                 views[start] = tirx.IntImm(str(start.ty), 0)
         for param, tensor in zip(function.params, stage.inputs + stage.outputs, strict=True):
             shape = [replace_vars(extent, views) for extent in param.ty.shape]
-            views[param] = view = declare_buffer(f"{tensor.name}_view", shape, tensor.dtype)
+            dtype = str(param.ty.dtype)
+            views[param] = view = declare_buffer(f"{tensor.name}_view", shape, dtype)
             data = self._values.buffers[tensor].data
-            declarations.append(tirx.DeclBuffer(view, data=tirx.reinterpret(view.data.ty, data)))
+            if dtype != storage_dtype(tensor.dtype):
+                data = tirx.reinterpret(view.data.ty, data)
+            declarations.append(tirx.DeclBuffer(view, data=data))
         body = replace_vars(function.body, views)
         return sblock("opaque", sequence([*declarations, body]))
 
@@ -183,6 +190,7 @@ def _flattening() -> Any:
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.FlattenBuffer(),
         tirx.transform.VectorizeLoop(),
+        tirx.transform.BF16ComputeLegalize(),
     ]
     return tvm.ir.transform.Sequential(passes)
 

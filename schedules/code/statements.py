@@ -78,7 +78,16 @@ class Perform:
     call: Expr
 
 
-Statement = Assign | Loop | Grid | Let | If | Allocate | Perform | Opaque
+@dataclass(frozen=True)
+class Require:
+    """On the host: unless `condition` holds, the call ends with the Python exception `error`."""
+
+    condition: Expr
+    error: str
+    message: str
+
+
+Statement = Assign | Loop | Grid | Let | If | Allocate | Perform | Require | Opaque
 Block = Sequence[Statement]
 
 
@@ -121,7 +130,7 @@ def touched(statement: Statement) -> Iterator[Tensor]:
             exprs += [call]
         case Loop(start=start, stop=stop):
             exprs += [start, stop]
-        case Let(value=value) | If(condition=value):
+        case Let(value=value) | If(condition=value) | Require(condition=value):
             exprs += [value]
     for expr in exprs:
         yield from () if expr is None else expr.tensors

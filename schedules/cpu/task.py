@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from adjoint.ir.expr import Tensor
+from adjoint.ir.expr import Tensor, const
 from schedules.backend import Backend
+from schedules.checking import message_of
 from schedules.code.function import FunctionBuilder
-from schedules.code.statements import Statement
+from schedules.code.statements import Allocate, Block, Require, Statement, cell
 from schedules.cpu import space
 from schedules.cpu.blocks import lower_blocks
 from schedules.cpu.compiler import build_llvm
@@ -206,9 +207,19 @@ def _climb(start: T, neighbours: Callable[[T], Iterable[T]], cost: Callable[[T],
         start = best
 
 
+def _reporting(flags: Mapping[int, Tensor], scratch: Sequence[Tensor], body: Block) -> Block:
+    """A call that fails frees nothing more, so the flags are on the stack and outlive the rest."""
+    required = [
+        Require(cell(flag, const(0)) < 1, "IndexError", message_of(number))
+        for number, flag in flags.items()
+    ]
+    return [Allocate(list(flags.values()), [Allocate(scratch, body), *required], "local")]
+
+
 BACKEND = Backend(
     workers=lambda machine: machine.cores,
     task=CpuTask,
     function=lambda machine, *program: FunctionBuilder(CpuEmitter(), *program),
     build=build_llvm,
+    reporting=_reporting,
 )

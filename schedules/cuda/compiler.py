@@ -8,7 +8,7 @@ from tvm.s_tir.pipeline import finalize_host_passes
 from tvm.tirx.compilation_pipeline import register_tir_pipeline
 
 from schedules.cuda import toolchain
-from schedules.cuda.scratch import with_twins
+from schedules.cuda.twins import with_twins
 from schedules.machine import Machine
 
 PIPELINE = "te-adjoint-cuda"

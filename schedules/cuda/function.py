@@ -10,14 +10,24 @@ from tvm import ir, tirx
 
 from adjoint.ir.expr import Expr, Tensor, axis
 from adjoint.ir.stage import Opaque
-from schedules.code.function import FunctionBuilder, sblock
+from schedules.code.buffers import declare_buffer
+from schedules.code.function import FunctionBuilder, sblock, sequence
 from schedules.code.statements import Block, Perform
 from schedules.code.storage import Slot
 from schedules.code.values import storage_dtype
 from schedules.cuda.emitter import CudaEmitter
 from schedules.cuda.extern import on_gpu
-from schedules.cuda.instructions import FRAGMENT, AtomicAdd, Matrix, Resident, counter, launch
+from schedules.cuda.instructions import (
+    FRAGMENT,
+    AtomicAdd,
+    Matrix,
+    Report,
+    Resident,
+    counter,
+    launch,
+)
 from schedules.cuda.limits import ALIGNMENT, Gpu
+from schedules.cuda.twins import REPORT
 from schedules.machine import Machine
 
 _SHARED_ALIGNMENT = 32  # which tensor cores ask of a matrix
@@ -68,10 +78,28 @@ class CudaFunctionBuilder(FunctionBuilder):
             case Resident(body=body, blocks=blocks):
                 limit = "tirx.launch_bounds_min_blocks_per_sm", tirx.IntImm("int32", blocks)
                 self._values.statements.append(tirx.AttrStmt(0, *limit, self._block(body)))
+            case Report(pairs):
+                self._report(pairs)
             case _Native(thread, make):
                 self._values.statements.append(make(self._values.scalar(thread)))
             case _:
                 super()._statement(statement)
+
+    def _report(self, pairs: Sequence[tuple[Expr, Expr]]) -> None:
+        address, first = (tirx.Var(name, "int64") for name in REPORT)
+        word = declare_buffer("reported", [1], "int32")
+        pointer = tirx.reinterpret(word.data.ty, address.astype("uint64"))
+
+        def tell(flag: Expr, number: Expr) -> Any:
+            written = tirx.BufferStore(word, (first + number.value).astype("int32"), [0])
+            trap = tirx.Evaluate(tirx.call_extern("int32", "__trap"))
+            is_set = tirx.BufferLoad(self._values.buffers[flag.value], [0]) != 0
+            return tirx.IfThenElse(is_set, tirx.IfThenElse(address == 0, trap, written), None)
+
+        # The first check speaks last, as on a CPU it is the one that is heard.
+        told = [tirx.DeclBuffer(word, data=pointer), *(tell(*pair) for pair in reversed(pairs))]
+        bindings = [tirx.Bind(var, tirx.IntImm("int64", 0)) for var in (address, first)]
+        self._values.statements += [*bindings, self._launch(1, 1, lambda _: sequence(told))]
 
     def _opaque(self, stage: Opaque) -> Any:
         return sblock("opaque", on_gpu(super()._opaque(stage).block.body, self._launch))

@@ -48,6 +48,11 @@ class Resident(Allocate):
     blocks: int = 1
 
 
+@dataclass(frozen=True)
+class Report(Assign):
+    """Tells the caller of each flag that is set. The pairs are a flag and its check's number."""
+
+
 def temporary(dtype: str) -> Expr:
     return scalar(f"v{next(_serial_numbers)}", dtype)
 

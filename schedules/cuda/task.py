@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import random
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from adjoint.ir.expr import Tensor
+from adjoint.ir.expr import Tensor, const
 from schedules.backend import Backend
-from schedules.code.statements import Allocate, Statement
+from schedules.code.statements import Allocate, Block, Statement, cell
 from schedules.cuda.compiler import build_cuda
 from schedules.cuda.contraction import Contraction
 from schedules.cuda.function import CudaFunctionBuilder
+from schedules.cuda.instructions import Report
 from schedules.cuda.limits import Gpu
 from schedules.cuda.profile import Profile
 from schedules.cuda.regroup import canonical, regroup
@@ -86,11 +88,17 @@ class CudaTask(Task):
         return space.lower(space.starts[0], Results())
 
 
+def _reporting(flags: Mapping[int, Tensor], scratch: Sequence[Tensor], body: Block) -> Block:
+    report = Report([(cell(flag, const(0)), const(number)) for number, flag in flags.items()])
+    return [Allocate([*scratch, *flags.values()], [*body, report])]
+
+
 BACKEND = Backend(
     workers=lambda machine: 1,  # whether a group keeps the GPU busy is for `regroup` to say
     task=CudaTask,
     function=CudaFunctionBuilder,
     build=build_cuda,
+    reporting=_reporting,
     regroup=regroup,
     fusion={"recompute": 100},  # a GPU does about that many operations while it stores a value
 )

@@ -49,7 +49,11 @@ def _largest_scratch(program: Program, sizes: Sizes) -> int:
 def _prepared(program: Program) -> Graph:
     graph: Graph = []
     for stage in prune(program.stages, program.outputs):
-        graph += precision.widen(stage) if isinstance(stage, Stage) else [stage]
+        graph += (
+            precision.widen(simplify.define_divisions(stage))
+            if isinstance(stage, Stage)
+            else [stage]
+        )
     graph = deduplicate(_tidied(graph), program.outputs)
     graph = fold_copies(graph, program.outputs)
     return [simplify.unroll_short(s) if isinstance(s, Stage) else s for s in graph]

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from adjoint.ir import build
-from adjoint.ir.expr import FALSE, TRUE, Expr, Tensor, const, is_float
+from adjoint.ir.expr import FALSE, TRUE, Expr, Tensor, const, dtype_range, is_float
 from adjoint.ir.stage import Stage
 
 _MOST_UNROLLED = 4
@@ -23,6 +23,26 @@ def tidy(stage: Stage) -> Stage:
         assert stage.reducer
         return replace(stage, values=stage.reducer.identity, reduce_axes=(), where=TRUE)
     return stage
+
+
+def define_divisions(stage: Stage) -> Stage:
+    """As in NumPy, an integer division by 0 gives 0, and one of the lowest value by -1 wraps."""
+
+    def defined(expr: Expr) -> Expr | None:
+        if expr.op not in ("floordiv", "floormod", "truncdiv", "truncmod"):
+            return None
+        a, b = expr.args
+        by_size = b.vars and not b.tensors and not any(var.is_axis for var in b.vars)
+        by_zero = build.eq(b, 0) if b.lo <= 0 <= b.hi else FALSE
+        wraps = build.eq(b, -1) if b.lo <= -1 <= b.hi and a.lo == dtype_range(a.dtype)[0] else FALSE
+        if by_size or (by_zero | wraps) is FALSE:
+            return None
+        result = build.rebuild(expr, [a, build.select(by_zero | wraps, 1, b)])
+        if expr.op.endswith("mod"):
+            return result
+        return build.select(by_zero, 0, build.select(wraps, -a, result))
+
+    return stage.rewritten(lambda exprs: build.transform(exprs, defined))
 
 
 def is_empty(tensor: Tensor) -> bool:

@@ -45,6 +45,8 @@ int cudaMalloc(void** start, size_t size) {
   return 0;
 }
 int cudaMemGetInfo(size_t* free, size_t* total) { *free = *total = 1 << 30; return 0; }
+int cudaMallocHost(void** start, size_t size) { *start = aligned_alloc(256, size + 256); return 0; }
+int cudaFreeHost(void* start) { free(start); return 0; }
 int cudaFree(void* start) { free(start); return 0; }
 int cudaMemcpyAsync(void* to, void* from, size_t size) { memcpy(to, from, size); return 0; }
 
@@ -82,9 +84,9 @@ int cuGetErrorString(int, const char** name) { return cuGetErrorName(0, name); }
 SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuModuleUnload) SUCCEEDS(cudaEventSynchronize)
 SUCCEEDS(cudaGetLastError) SUCCEEDS(cudaPeekAtLastError) SUCCEEDS(cudaStreamSynchronize)
 #define FAILS(name) int name() { return 1; }
-FAILS(cuTensorMapEncodeTiled) FAILS(cudaFreeHost) FAILS(cudaGetDeviceProperties)
+FAILS(cuTensorMapEncodeTiled) FAILS(cudaGetDeviceProperties)
 FAILS(cudaGraphDestroy) FAILS(cudaGraphExecDestroy) FAILS(cudaGraphInstantiate)
-FAILS(cudaGraphLaunch) FAILS(cudaMallocHost) FAILS(cudaMemcpyPeerAsync)
+FAILS(cudaGraphLaunch) FAILS(cudaMemcpyPeerAsync)
 FAILS(cudaStreamBeginCapture) FAILS(cudaStreamCreate) FAILS(cudaStreamCreateWithFlags)
 FAILS(cudaStreamDestroy) FAILS(cudaStreamEndCapture) FAILS(cudaStreamWaitEvent)
 }

@@ -72,6 +72,30 @@ def test_a_saved_kernel_loads_and_its_main_needs_no_scratch_from_the_caller(tmp_
     assert_with_scratch(call_main)
 
 
+def test_an_index_out_of_range_is_an_error_by_the_next_call(tmp_path):
+    table, ids = te.placeholder((te.var("n"), 4), name="table"), te.placeholder((3,), "int64")
+    tuner.compile([table, ids], [topi.take(table, ids, axis=0)], "cuda").save(tmp_path / "k.so")
+    kernel, (rows,) = tuner.load(tmp_path / "k.so"), normal((5, 4))
+    good, bad = np.array([4, 0, 2]), np.array([4, 5, 2])
+
+    with pytest.raises(IndexError, match="reads 'table' at an index that is out of range"):
+        kernel(rows, bad)
+    np.testing.assert_array_equal(kernel(rows, good)[0], rows[good])
+
+    kernel(*(tvm.runtime.tensor(array, tvm.cuda()) for array in (rows, bad)))
+    tvm.cuda().sync()
+    with pytest.raises(IndexError, match="reads 'table'"):
+        assert_multiplies(tuner.compile(*product(), "cuda"))
+
+
+def test_sizes_that_do_not_fit_are_refused_before_any_launch():
+    a, b = (te.placeholder((te.var(size),), name=name) for name, size in ("an", "bm"))
+    kernel = tuner.compile([a, b], [te.compute(a.shape, lambda i: a[i] + b[i // 2])], "cuda")
+    assert kernel(np.ones(8, "f4"), np.ones(4, "f4"))[0].tolist() == [2] * 8
+    with pytest.raises(ValueError, match=r"reads 'b' beyond its end.*n = 8, m = 3"):
+        kernel(np.ones(8, "f4"), np.ones(3, "f4"))
+
+
 def test_a_released_file_of_cuda_c_runs_on_a_later_generation():
     assert_centres(tuner.load(RELEASED / "centre_sm_75.so"))
 

@@ -170,6 +170,22 @@ def test_autocast(lower):
     assert torch.autograd.grad(narrow.sum(), w)[0].dtype == torch.float32
 
 
+def test_a_bad_label_is_an_error_at_a_later_call_and_nothing_waits_for_it():
+    pick = tuner.pytorch.op(lambda z, label: te.compute(label.shape, lambda n: z[n, label[n]]))
+    z, good = torch.randn(2, 10, device="cuda"), torch.tensor([9, 0], device="cuda")
+    bad = good + 1
+    pick(z, good)
+
+    torch.cuda._sleep(_SECOND)
+    pick(z, bad)
+
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+    with pytest.raises(IndexError, match="reads 'z' at an index that is out of range"):
+        pick(z, good)
+    assert pick(z, good).tolist() == [z[0, 9].item(), z[1, 0].item()]
+
+
 def test_an_operator_tunes_on_its_tensors(tmp_path):
     tuned, inputs = tuner.pytorch.op(chain, log=tmp_path / "log"), leaves((64, 32), (32, 32))
     tuned.tune(*inputs, trials=3)

@@ -143,8 +143,13 @@ def test_a_parallel_scatter_gives_the_same_bits_every_time(shape, seed):
 
 
 def test_an_index_out_of_range_touches_no_other_memory():
-    inputs, outputs = WORKLOADS["embedding"].step([(9, 5), Ids((3,), 9)])
-    rows, gradient = run(inputs, outputs, [normal(9, 5), np.array([-1, 2, 10**12]), normal(3, 5)])
+    (table, ids, head), outputs = WORKLOADS["embedding"].step([(9, 5), Ids((3,), 9)])
+    arrays = [normal(9, 5), np.array([-1, 2, 10**12]), normal(3, 5)]
+    with pytest.raises(IndexError):
+        run([table, ids, head], outputs, arrays)
+
+    filled = te.compute((3, 5), lambda i, j: adjoint.or_zero(table[ids[i], j]))
+    rows, gradient = run(*tuner.training_step([table, ids], filled), arrays)
     np.testing.assert_array_equal(rows[1], normal(9, 5)[2])
     assert np.flatnonzero(gradient.any(1)).tolist() == [2]
 
@@ -283,3 +288,16 @@ def test_the_corners_of_an_interpolation_may_coincide_or_fall_outside(outside, s
 def test_a_product_of_three_tensors(seed):
     inputs = [te.placeholder(shape) for shape in [(20, 17), (20, 17), (17, 17, 17)]]
     assert_step_as_interpreted(inputs, topi.einsum("ni,nj,oij->no", *inputs), seed)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint8"])
+def test_integer_division_is_numpys_at_zero_and_at_the_lowest_value(dtype):
+    lowest = np.iinfo(dtype).min
+    x = np.array([5, 0, lowest, lowest, 7, -7, 7]).astype(dtype)
+    y = np.array([0, 0, -1, 0, -1, 2, -2]).astype(dtype)
+    a, b = te.placeholder(x.shape, dtype), te.placeholder(x.shape, dtype)
+
+    results = run([a, b], [topi.floor_divide(a, b), topi.floor_mod(a, b), topi.mod(a, b)], [x, y])
+
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(results, [x // y, x % y, np.fmod(x, y)])

@@ -70,7 +70,7 @@ def over_bases(
     """The same program, with the base of each strided input in its place."""
     if not any(layouts):
         return inputs, outputs
-    importer, arguments, sources = Importer(), [], {}
+    importer, arguments, sources = Importer(keep_guards=True), [], {}
     for x, layout in zip(inputs, layouts, strict=True):
         arguments.append(te.placeholder(layout.shape, x.dtype, x.name) if layout else x)
         sources[importer.tensor(x)] = layout.view(arguments[-1], x) if layout else x

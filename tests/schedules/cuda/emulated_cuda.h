@@ -10,6 +10,7 @@
 #define CUDART_NAN_F __builtin_nanf("")
 #define CUDART_INF __builtin_inf()
 #define CUDART_NAN __builtin_nan("")
+#define __trap() emulator_require(false, "a trap")
 #define __float2half_rn(x) ((half)(x))
 
 typedef unsigned int uint;

@@ -1,20 +1,27 @@
-"""Gives a CUDA function a twin that keeps its scratch in memory handed in by the caller.
+"""Gives a CUDA function twins that launch the same kernels, but take more from the caller.
 
-main(x, y) takes its scratch from TVM's pool. If it needs any, the module also has
+main(x, y) takes its scratch from TVM's pool, and traps at an index that is out of range.
 
-    main_scratch_bytes(x, y)            how much
-    main_with_scratch(x, y, scratch)    the same kernels, with a uint8 array of that size
+    main_with_report(x, y, address, first)    if it checks indices: check n instead writes
+                                              first + n to the int32 at that address
+    main_scratch_bytes(x, y)                  if it needs scratch: how much
+    main_with_scratch(x, y, scratch, ...)     takes that many uint8, and any report's arguments
 """
 
+import functools
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import ir, tirx
 
 from schedules.code.buffers import declare_buffer
 from schedules.code.function import sequence
 
-BYTES_SUFFIX, TWIN_SUFFIX = "_scratch_bytes", "_with_scratch"
+WITH_REPORT, SCRATCH_BYTES, WITH_SCRATCH = "_with_report", "_scratch_bytes", "_with_scratch"
+REPORT = "report_address", "report_first"
+"""Variables that main binds to zero."""
+
 _ALIGNMENT = 256
 
 
@@ -23,19 +30,32 @@ def with_twins(module: tvm.IRModule) -> tvm.IRModule:
     for var, function in list(module.functions_items()):
         if not function.attrs.get("tirx.is_entry_func"):
             continue
-        layout = _Layout()
-        body = layout.place(function.body, tirx.IntImm("int64", 0))
-        if not layout.ends:
-            continue
-        twins = {
-            TWIN_SUFFIX: ([*function.params, layout.scratch], body, None),
-            BYTES_SUFFIX: (function.params, tirx.Return(layout.size()), ir.PrimType("int64")),
-        }
+        layout, params, twins = _Layout(), function.params, {}
+        body, report = _unbound(function.body)
+        placed = layout.place(body, tirx.IntImm("int64", 0))
+        if report:
+            twins[WITH_REPORT] = [*params, *report], body, None
+        if layout.ends:
+            twins[WITH_SCRATCH] = [*params, layout.scratch, *report], placed, None
+            twins[SCRATCH_BYTES] = params, tirx.Return(layout.size()), ir.PrimType("int64")
         attrs = {key: value for key, value in function.attrs.items() if "entry" not in key}
         for suffix, parts in twins.items():
             name = var.name_hint + suffix
             module[name] = tirx.PrimFunc(*parts).with_attr(attrs | {"global_symbol": name})
     return module
+
+
+def _unbound(body: Any) -> tuple[Any, list[Any]]:
+    """`body` without its bindings of the report's variables, and those variables."""
+    variables = []
+
+    def unbind(binding: Any) -> Any:
+        if binding.var.name not in REPORT:
+            return binding
+        variables.append(binding.var)
+        return tirx.Evaluate(0)
+
+    return tvm_ffi.structural_map(body, (tirx.Bind, unbind)), variables
 
 
 class _Layout:
@@ -46,7 +66,7 @@ class _Layout:
         self.ends: list[Any] = []
 
     def size(self) -> Any:
-        return tirx.max(*self.ends) if len(self.ends) > 1 else self.ends[0]
+        return functools.reduce(tirx.max, self.ends)
 
     def place(self, body: Any, start: Any) -> Any:
         placed = []
