@@ -26,7 +26,7 @@ from cases import Case
 from processes import side_by_side
 from results import OURS, PEERS, Measurement, Results
 
-from schedules.machine import available_cores
+from schedules.resources import available_cores
 
 STAGES = ("tests", "tune", "compare", "trials")
 _BUILDERS = 2  # for each program being tuned

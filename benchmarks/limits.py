@@ -16,6 +16,7 @@ from adjoint.ir.stage import Stage
 from schedules import Machine, Program
 from schedules.work import Sizes
 from tuner import hardware
+from tuner.host.hooks import hooked
 from tuner.place import Place
 
 _BLOCK = 1024
@@ -106,8 +107,8 @@ def _spread(schedule: s_tir.Schedule, loop: Any, machine: Machine) -> None:
 
 
 def _build(schedule: s_tir.Schedule, machine: Machine) -> Any:
-    hardware.use_all_cores()
-    return tirx.build(schedule.mod, tvm.target.Target(machine.target))
+    module = tirx.build(schedule.mod, tvm.target.Target(machine.target))
+    return module if module.imports else hooked(module, module.inspect_source("ll"))
 
 
 def _seconds(module: Any, shapes: Sequence[tuple[int, ...]], machine: Machine) -> float:

@@ -6,6 +6,7 @@ The two winners are then checked against each other and timed in turns.
 
 import json
 import logging
+import os
 import shutil
 import statistics
 import time
@@ -21,7 +22,8 @@ from tvm import te
 
 import tuner
 from schedules import Machine
-from tuner import hardware, timing
+from schedules.resources import available_cores
+from tuner import timing
 from tuner.benchmark import sample_inputs
 
 MACHINE = Machine.of("llvm")
@@ -91,7 +93,8 @@ def main() -> None:
     )
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    hardware.use_all_cores()
+    # MetaSchedule's kernels run in TVM's pool, which would take half the cores.
+    os.environ |= {"TVM_NUM_THREADS": str(available_cores()), "TVM_BIND_THREADS": "0"}
 
     print("| Kernel | Ours (ms) | MetaSchedule (ms) | Speed-up | Search (s) | Its (s) | Ratio |")
     print("|---|---|---|---|---|---|---|")

@@ -137,7 +137,7 @@ def _extern(
         with IRBuilder() as builder:
             with T.seq_scope():
                 loops(*map(T.buffer_proxy, (*sources, *results)))
-            return builder.get()
+            return builder.get().body  # without the scope's pragma, of which LLVM's side warns
 
     wide = [_cast(tensor, _stored(str(tensor.dtype))) for tensor in inputs]
     result = te.extern([output.shape], wide, body, name="loops", dtype=_stored(str(output.dtype)))

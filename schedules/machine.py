@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -15,11 +14,19 @@ import tvm
 from tvm.target import codegen
 
 from schedules.cuda.devices import architectures
+from schedules.resources import available_cores
 
 _TYPICAL_CACHES = {1: 32 * 2**10, 2: 512 * 2**10}
 _EMITTED = re.compile(
     "s?sse|avx|fma|f16c|bmi|lzcnt|popcnt|movbe|gfni|xop|tbm|egpr|neon|sve|fullfp16|bf16|dotprod"
 )
+_ARM_FLAGS = {
+    "fullfp16": "asimdhp",
+    "bf16": "bf16",
+    "dotprod": "asimddp",
+    "sve": "sve",
+    "sve2": "sve2",
+}
 
 
 @dataclass(frozen=True)
@@ -66,13 +73,6 @@ class Machine:
         return "cuda" if self.target["kind"] == "cuda" else "cpu"
 
 
-def available_cores() -> int:
-    """The threads that kernels run on: as the environment says, else every usable CPU."""
-    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    asked = os.environ.get("TVM_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
-    return int(asked or len(usable) or os.cpu_count() or 1)
-
-
 def _parse(target: Any) -> tvm.target.Target:
     try:
         return tvm.target.Target(target)
@@ -91,7 +91,15 @@ def emitted_features(features: Iterable[str]) -> tuple[str, ...]:
 @functools.cache
 def absent_features() -> frozenset[str]:
     features = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
-    return frozenset(str(name) for name, present in features.items() if not present)
+    absent = {str(name) for name, present in features.items() if not present}
+    info = Path("/proc/cpuinfo")
+    return frozenset(absent | absent_on_arm(info.read_text() if info.exists() else ""))
+
+
+def absent_on_arm(cpuinfo: str) -> set[str]:
+    """LLVM leaves these out of its report on the host, whether it has them or not."""
+    listed = re.search(r"^Features\s*:(.*)", cpuinfo, re.MULTILINE)
+    return {name for name, flag in _ARM_FLAGS.items() if listed and flag not in listed[1].split()}
 
 
 def _this_cpu() -> dict[str, Any]:

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import strategies as st
-from tvm import te, tirx
+from tvm import te, tirx, topi
 
 import adjoint
 
@@ -110,7 +110,7 @@ class Program:
     arrays: list
     """A valid value for each input."""
     reference: Callable
-    """The output for given arrays, computed by NumPy in float64."""
+    """The output for given arrays, computed by NumPy in float64. `each` may change every tensor."""
 
     @property
     def float_inputs(self):
@@ -125,10 +125,12 @@ def programs(dtype="float64", longest_axis=6):
     return st.randoms(use_true_random=True).map(lambda r: random_program(r, dtype, longest_axis))
 
 
-def random_program(random, dtype="float64", longest_axis=6):
+def random_program(random, dtype="float64", longest_axis=6, externs=False):
     builder = _Builder(random, dtype, longest_axis)
     for _ in range(random.randint(1, 4)):
         builder.add_stage()
+        while externs and builder.shapes[-1] and builder.chance(0.3):
+            builder.add_extern()
     return builder.program()
 
 
@@ -155,12 +157,15 @@ class _Builder:
         self.unread = None
 
     def program(self):
-        def reference(*arrays):
+        def reference(*arrays, each=lambda array: array):
             values = dict(zip(self.arrays, arrays, strict=True))
-            values |= {n: a.astype(np.float64) for n, a in values.items() if a.dtype.kind == "f"}
+            values |= {
+                n: each(a.astype(np.float64)) for n, a in values.items() if a.dtype.kind != "i"
+            }
             with np.errstate(all="ignore"):
                 for n, recipe in self.recipes.items():
-                    values[n] = np.broadcast_to(recipe(values), self.shapes[n]).astype(np.float64)
+                    stage = np.broadcast_to(recipe(values), self.shapes[n])
+                    values[n] = np.asarray(each(stage.astype(np.float64)))
             return values[len(self.tensors) - 1]
 
         inputs = [self.tensors[n] for n in self.arrays]
@@ -194,6 +199,46 @@ class _Builder:
             number = self.branch_across_stages(number)
         self.readable.append(number)
         self.unread = number
+
+    def add_extern(self):
+        """A scan or a scatter of the last stage, which keeps its shape."""
+        random, x = self.random, self.unread
+        shape = self.shapes[x]
+        axis = random.randrange(len(shape))
+        if self.chance(0.5):
+            name = random.choice(["cumsum", "cumsum", "cumprod"])
+            if name == "cumprod":
+                x = self.pointwise(shape, lambda xp, t, i, x=x: xp.cos(xp.read(t[x], i)))
+            result = getattr(topi, name)(self.tensors[x], axis)
+
+            def recipe(values):
+                return getattr(np, name)(values[x], axis)
+        else:
+            whole_rows, mode = self.chance(0.5), random.choice(["add", "update"])
+            axis, count = 0 if whole_rows else axis, random.randint(1, self.longest_axis)
+            moved = (*shape[:axis], count, *shape[axis + 1 :])
+            ids = self.placeholder(
+                self.rng.integers(0, shape[axis], (1, count) if whole_rows else moved)
+            )
+            self.unread = None
+            new = self.pointwise(moved, self.value(moved, 1))
+            operands = [self.tensors[n] for n in (x, ids, new)]
+            result = (
+                topi.scatter_nd(*operands, mode)
+                if whole_rows
+                else topi.scatter_elements(*operands, axis, mode)
+            )
+
+            def recipe(values):
+                scattered = values[x].copy()
+                for u in np.ndindex(moved):
+                    at = (*u[:axis], values[ids][(0, u[0]) if whole_rows else u], *u[axis + 1 :])
+                    scattered[at] = values[new][u] + (scattered[at] if mode == "add" else 0)
+                return scattered
+
+        self.unread = self.add(result, shape)
+        self.recipes[self.unread] = recipe
+        self.readable.append(self.unread)
 
     def pointwise(self, shape, value):
         name = f"t{len(self.tensors)}"

@@ -129,9 +129,7 @@ class TorchKind(Kind):
             return functools.partial(
                 torch.empty_like, torch.empty(shape, dtype=element, device=device)
             )
-        if dtype != "bfloat16":
-            return lambda: torch.from_numpy(buffers.empty(shape, numpy_dtype(dtype)))
-        return lambda: torch.from_numpy(buffers.empty(shape, np.dtype("int16"))).view(element)
+        return functools.partial(buffers.empty_tensor, torch, shape, element)
 
     def is_dense(self, array: Any) -> bool:
         aligned = array.is_cpu or array.data_ptr() % ALIGNMENT == 0
@@ -194,7 +192,14 @@ def adopt(value: Any, dtype: str, label: str) -> Any:
     if not hasattr(value, "__dlpack_device__"):
         raise TypeError(f"{label} must be an array, not {type(value).__name__}")
     on_cpu = value.__dlpack_device__()[0] == tvm_ffi.DLDeviceType.kDLCPU
-    return np.from_dlpack(value) if on_cpu else tvm_ffi.from_dlpack(value)
+    if not on_cpu:
+        return tvm_ffi.from_dlpack(value)
+    # NumPy takes no bfloat16 by DLPack, but does by its own protocol.
+    return (
+        np.asarray(value)
+        if "bfloat16" in str(getattr(value, "dtype", ""))
+        else np.from_dlpack(value)
+    )
 
 
 def to_numpy(value: Any, dtype: str, label: str) -> Any:

@@ -13,7 +13,7 @@ import msgspec
 import tvm
 
 from schedules.cuda import toolchain
-from tuner.saved import load_module
+from tuner.host.loading import load_ir
 
 
 class Binary(msgspec.Struct, frozen=True):
@@ -28,7 +28,7 @@ class Binary(msgspec.Struct, frozen=True):
         return cls(source_of(module), str(module.inspect_source("ll")), _device_code(module))
 
     def load(self) -> Any:
-        module = load_module((self.launching or self.source).encode(), "ll")
+        module = load_ir(self.launching or self.source)
         if self.device:
             toolchain.install()
             load_device_code = tvm.get_global_func("ffi.Module.load_from_bytes.cuda")

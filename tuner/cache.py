@@ -41,7 +41,7 @@ def fetch(key: str) -> tuple[Binary, list[Origin]] | None:
         path = _folder() / key
         with zipfile.ZipFile(path) as archive:
             entry = msgspec.msgpack.decode(archive.read("entry"), type=tuple[Binary, list[Origin]])
-    except (OSError, *DAMAGED_ARCHIVE):
+    except DAMAGED_ARCHIVE:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)

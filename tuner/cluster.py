@@ -14,6 +14,8 @@ from tuner.records import Failure, canonical
 
 try:
     import distributed
+    from distributed.client import ClosedClientError
+    from distributed.comm import CommClosedError
 except ImportError as error:
     raise ImportError("tuning on a cluster needs the `cluster` extra of te-adjoint") from error
 
@@ -60,6 +62,7 @@ def connect(cluster: Any, job: Job, seconds: float) -> Iterator[tuple[Pool, Hard
             client.wait_for_workers(1, timeout=min(_WAIT_FOR_WORKERS, seconds))
         except TimeoutError:
             raise TuningError("the cluster has no workers") from None
+        stack.enter_context(_while_connected())
         pool = Pool([RemoteWorker(client, address, job) for address in sorted(client.nthreads())])
         stack.callback(pool.close)
         with ThreadPoolExecutor(len(pool.slots)) as threads:
@@ -69,6 +72,14 @@ def connect(cluster: Any, job: Job, seconds: float) -> Iterator[tuple[Pool, Hard
             if not reply or reply.hardware != hardware:
                 pool.drop(slot)
         yield pool, hardware
+
+
+@contextlib.contextmanager
+def _while_connected() -> Iterator[None]:
+    try:
+        yield
+    except (CommClosedError, ClosedClientError) as error:
+        raise TuningError("the cluster's scheduler was lost; the log keeps the trials") from error
 
 
 def _commonest(replies: list[Reply | None]) -> Hardware:

@@ -5,7 +5,9 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import tvm
+from tvm import te
 
 from schedules import Program
 from tuner.errors import LogError
@@ -21,10 +23,21 @@ def dump(inputs: Sequence[Any], outputs: Sequence[Any]) -> str:
 def load(graph: str) -> tuple[list[Any], list[Any]]:
     try:
         text = zlib.decompressobj().decompress(base64.b64decode(graph), MAX_BYTES).decode()
-        inputs, outputs = tvm.ir.load_json(text)
-    except (ValueError, TypeError, RuntimeError, zlib.error) as error:
-        raise LogError(f"a program record cannot be read: {error}") from error
-    return list(inputs), list(outputs)
+        msgspec.json.decode(text, type=dict)
+        inputs, outputs = map(list, tvm.ir.load_json(text))
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        RuntimeError,
+        zlib.error,
+        msgspec.DecodeError,
+    ) as error:
+        raise LogError(f"the graph of a program record cannot be read: {error}") from error
+    if not all(isinstance(tensor, te.Tensor) for tensor in inputs + outputs):
+        raise LogError("the graph of a program record holds something other than tensors")
+    return inputs, outputs
 
 
 def restore(graph: str) -> Program:

@@ -1,9 +1,8 @@
-"""The machine this process runs on: its threads, its name, and what code it can run."""
+"""The machine this process runs on: its name, and what code it can run."""
 
 from __future__ import annotations
 
 import functools
-import os
 import platform
 import re
 from pathlib import Path
@@ -13,17 +12,9 @@ import msgspec
 import tvm
 
 from schedules.cuda.devices import architectures, runs_on
-from schedules.machine import Machine, absent_features, available_cores, emitted_features
+from schedules.machine import Machine, absent_features, emitted_features
+from schedules.resources import available_cores
 from tuner.errors import HardwareError
-
-
-@functools.cache
-def use_all_cores() -> None:
-    """Left alone, TVM takes half the cores and pins the calling thread to one of them."""
-    os.environ["TVM_NUM_THREADS"] = str(available_cores())
-    os.environ.setdefault("TVM_BIND_THREADS", "0")
-    # A forked child inherits the pool without its threads. With one thread TVM bypasses it.
-    os.register_at_fork(after_in_child=lambda: os.environ.update(TVM_NUM_THREADS="1"))
 
 
 class Requirements(msgspec.Struct, frozen=True):

@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 import tvm
 
-from tuner import affinity, hardware, strays
+from tuner import hardware, strays
 from tuner.arrays import NUMPY, TVM, Kind, adopt, kind_of
 from tuner.entries import Entries
 from tuner.files import PathLike
+from tuner.host import threads
+from tuner.host.hooks import Launcher, hooked, own_threads
+from tuner.host.loading import LAUNCH, uses
 from tuner.signature import Signature, value_of
 
 if TYPE_CHECKING:
@@ -28,6 +31,7 @@ class Code(NamedTuple):
     symbol: str
     library: bytes | None = None  # the file that it was loaded from
     gpu: int = 0  # the one that it was planned for
+    launcher: Launcher = own_threads
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -66,6 +70,11 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self.signature}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tuner.copies import parts_of, rebuilt
+
+        return rebuilt, parts_of(self)
 
     def source(self) -> str:
         """The generated code: LLVM IR for a CPU, CUDA C for a GPU."""
@@ -122,9 +131,12 @@ class Kernel:
     @functools.cached_property
     def function(self) -> Any:
         """The bare TVM function: dense inputs, outputs that overlap nothing, then scalars."""
-        self.code.requirements.check()
-        hardware.use_all_cores()
-        return self.code.module[self.code.symbol]
+        code = self.code
+        code.requirements.check()
+        is_ir = not code.library and not code.requirements.gpu_arch
+        return (hooked(code.module, code.source, code.launcher) if is_ir else code.module)[
+            code.symbol
+        ]
 
     @functools.cached_property
     def _gpu(self) -> int:
@@ -171,11 +183,11 @@ class Kernel:
             if 0 in (shape := parameter.shape_at(sizes))
         }
 
-        threaded = "ptr @__TVMBackendParallelLaunch" in self.code.source
+        threaded = self.code.launcher is own_threads and uses(self.code.source, LAUNCH)
 
         def launch(*args: Any) -> None:
             if threaded:
-                affinity.spread_workers()
+                threads.spread_workers()
             function(*[empties.get(position, arg) for position, arg in enumerate(args)])
 
         return _Binding(

@@ -17,7 +17,8 @@ def hold(gpu: int | None, *, alone: bool) -> Iterator[None]:
     unit = "cpu " if gpu is None else f"cuda {visible.split(',')[gpu].strip() if visible else gpu}"
     name = hashlib.sha256(f"{socket.gethostname()} {unit}".encode()).hexdigest()[:16]
     stem = cache_folder() / name
-    with open(f"{stem}.queue", "a") as queue, open(f"{stem}.lock", "a") as device:
+    # NFS gives a shared lock only on a file that is open for reading.
+    with open(f"{stem}.queue", "a") as queue, open(f"{stem}.lock", "a+") as device:
         fcntl.flock(queue, fcntl.LOCK_EX)  # without a queue, builds would starve a timing
         fcntl.flock(device, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         fcntl.flock(queue, fcntl.LOCK_UN)

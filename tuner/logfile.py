@@ -65,6 +65,8 @@ def _scan(path: Path) -> list[tuple[int, bytes, _Heading]]:
         fcntl.flock(file, fcntl.LOCK_SH)
         for number, line in enumerate(file, 1):
             line = line.removeprefix(codecs.BOM_UTF8)
+            if number == 1:
+                _refuse_other_text(line, path)
             try:
                 lines.append((number, line, decode(line)))
             except _UNREADABLE as error:
@@ -75,6 +77,14 @@ def _scan(path: Path) -> list[tuple[int, bytes, _Heading]]:
         raise LogError(f"{path}:{damaged[0][0]}: not a te-adjoint tuning log ({damaged[0][1]})")
     _warn(path, damaged)
     return lines
+
+
+def _refuse_other_text(first_line: bytes, path: Path) -> None:
+    """Appending to such a file would spoil it."""
+    if first_line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{")):
+        raise LogError(f"{path} is in UTF-16: save it as UTF-8")
+    if first_line.startswith(_OPENING) and b"\r{" in first_line:
+        raise LogError(f"{path} ends its lines with CR alone: save it with LF or CRLF")
 
 
 def _warn(path: Path, damaged: list[tuple[int, str]]) -> None:

@@ -11,11 +11,13 @@ import tvm_ffi
 
 from schedules import Machine, Plan, build
 from schedules.task import Task
-from tuner import affinity, cache, graphs, hardware, locks, timing
+from tuner import cache, graphs, hardware, locks, timing
 from tuner.arrays import NUMPY
 from tuner.binary import Binary
 from tuner.compiler import binary_for, kernel_for, plan_for
 from tuner.history import Choice
+from tuner.host import threads
+from tuner.host.hooks import hooked
 from tuner.messages import Build, Describe, Hardware, Job, Phase, Race, Reply, Request, Trial
 from tuner.place import Place, Placed
 from tuner.records import Config, Failure, canonical
@@ -37,7 +39,7 @@ class Launch:
 
     def sample(self, number: int) -> float:
         if not (gpu := self._gpu):
-            affinity.spread_workers()
+            threads.spread_workers()
             return timing.wall_clock(self.run)(number)
         # In training, a kernel's operands have left the L2 cache since it last ran.
         timer = self._module.time_evaluator(
@@ -54,9 +56,6 @@ class Bench:
         self._machine = machine = Machine.of(job.target)
         self._place, self._gpu = Place(machine), machine.gpu if machine.kind == "cuda" else None
         hardware.Requirements.of(machine).check(machine.gpu)
-        if self._gpu is None:
-            hardware.use_all_cores()
-            affinity.spread_workers()
         # Random inputs may steer a read out of range. It then gives zero, in every candidate.
         self._program = replace(graphs.restore(job.graph), raises=False)
         sizes = dict(zip(self._program.sizes, job.sizes, strict=True))
@@ -103,16 +102,23 @@ class Bench:
         plan = self._plan(trial.choice.fusion)
         return plan, next(task for task in plan.tasks if task.key == trial.kernel)
 
+    def _ready(self, module: Any) -> Any:
+        """As a `Kernel` would run it, with the machine code that is made on first use."""
+        module = module if module.imports else hooked(module, module.inspect_source("ll"))
+        module["main"]
+        return module
+
     def _default(self, plan: Plan, task: Task) -> Any:
         """It is also kept on disk, for the worker that replaces this one."""
         if task.key not in self._defaults:
             self._announce(Phase("reference", 10 * self._job.timeout))
             key = cache.key_of(self._program.key, task.key, self._machine.target, self._job.sizes)
             if entry := cache.fetch(key):
-                self._defaults[task.key] = entry[0].load()
+                module = entry[0].load()
             else:
                 module = build(plan.schedule_task(task, task.default()), self._machine)
-                cache.store(key, Binary.of(self._defaults.setdefault(task.key, module)), [])
+                cache.store(key, Binary.of(module), [])
+            self._defaults[task.key] = self._ready(module)
         return self._defaults[task.key]
 
     def _run_default(
@@ -155,8 +161,6 @@ class Bench:
         code = f"{tvm_ffi.structural_hash(schedule.mod) % 2**64:016x}"
         if code in trial.known_code:
             return code, None
-        if task.key in self._defaults and config == task.default():
-            return code, self._defaults[task.key]
         return code, build(schedule, self._machine)
 
     def _building(self, choice: Choice) -> contextlib.AbstractContextManager[None]:
@@ -178,17 +182,17 @@ class Bench:
                 code, module = self._build_kernel(trial)
             if module is None:
                 return Reply(code=code)
-            module["main"]  # machine code is made on first use
+            module = self._ready(module)
         return self._measure(module, case, self._job.sizes, trial.best, code)
 
     def _whole(self, choice: Choice, built: Reply | None = None) -> Any:
         if (key := canonical(choice)) not in self._wholes:
             with self._building(choice):
                 if built and built.binary:
-                    self._wholes[key] = built.binary.load()
+                    module = built.binary.load()
                 else:
-                    self._wholes[key] = kernel_for(self._program, self._machine, choice).code.module
-                self._wholes[key]["main"]
+                    module = kernel_for(self._program, self._machine, choice).code.module
+                self._wholes[key] = self._ready(module)
         return self._wholes[key]
 
     def _try_whole(self, trial: Trial) -> Reply:

@@ -17,6 +17,7 @@ class Job:
     seed: int
     examples: list[Any] | None
     timeout: float
+    on_cluster: bool = False
 
 
 @dataclass(frozen=True)

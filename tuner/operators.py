@@ -14,6 +14,7 @@ from tvm import te
 
 from tuner.examples import EXAMPLES
 from tuner.steps import listed_outputs
+from tuner.tracing import traced
 
 _DTYPE = re.compile(r"float(16|32|64)|bfloat16|u?int(8|16|32|64)|bool")
 
@@ -49,7 +50,7 @@ def load_operator(
         for label, shape in zip(labels, shapes, strict=True)
     ]
     with _blaming(file or name):
-        outputs = function(*inputs)
+        outputs = traced(function, *inputs)
     return inputs, listed_outputs(outputs)
 
 

@@ -33,15 +33,15 @@ class Slot(Protocol):
 
 
 class _Process:
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
         self.connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            # An idle pool that spins on would disturb the next worker's timing.
-            "TVM_THREAD_POOL_SPIN_COUNT": "3000",
             "OPENBLAS_NUM_THREADS": "1",
         }
+        if job.on_cluster:  # Dask's nanny sets it to 1, for its own sake
+            environment.pop("OMP_NUM_THREADS", None)
         with theirs:
             self._process = subprocess.Popen(
                 [*COMMAND, str(theirs.fileno()), str(os.getpid())],
@@ -73,7 +73,7 @@ class Worker:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._process = _Process()
+        self._process = _Process(job)
         self._closed = False
         self._replacing = threading.Lock()
 
@@ -82,7 +82,7 @@ class Worker:
             if self._closed:
                 return None
             if not self._process.stop.alive:
-                self._process = _Process()
+                self._process = _Process(self._job)
         reply = self._exchange(request, time.monotonic() + seconds)
         # Wild writes and CUDA faults outlast the candidate that caused them.
         if reply is None or (reply.failure and reply.failure.kind != "build"):

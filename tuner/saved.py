@@ -3,7 +3,6 @@
 The archive describes the library, so `load` can refuse it without running any of its code.
 """
 
-import contextlib
 import io
 import tempfile
 import zipfile
@@ -19,11 +18,25 @@ from schedules.cuda import toolchain
 from schedules.cuda.devices import architectures, capability
 from tuner.files import PathLike, replacing
 from tuner.hardware import Requirements
+from tuner.host.hooks import hooks_for
+from tuner.host.loading import load_library
 from tuner.kernel import Code, Kernel, Origin
 from tuner.signature import Signature
 
 FORMAT = 1
-DAMAGED_ARCHIVE = (zipfile.BadZipFile, zlib.error, KeyError, msgspec.DecodeError)
+DAMAGED_ARCHIVE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    LookupError,
+    OSError,
+    RuntimeError,
+    ValueError,
+    OverflowError,
+    TypeError,
+    msgspec.DecodeError,
+)
+"""What zipfile raises depends on which of its fields is wrong."""
 
 
 class _Manifest(msgspec.Struct):
@@ -68,35 +81,33 @@ def load(path: PathLike) -> Kernel:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             text, source = archive.read("kernel.json"), archive.read("source.txt").decode()
-        if (version := msgspec.json.decode(text)["format"]) != FORMAT:
-            raise ValueError(f"{path} has kernel format {version}: upgrade te-adjoint to load it")
-        manifest = msgspec.json.decode(text, type=_Manifest)
+        version = msgspec.json.decode(text)["format"]
+        manifest = msgspec.json.decode(text, type=_Manifest) if version == FORMAT else None
     except DAMAGED_ARCHIVE as error:
         raise ValueError(f"{path} is not a kernel saved by te-adjoint, or is cut short") from error
+    if manifest is None:
+        raise ValueError(f"{path} has kernel format {version}: upgrade te-adjoint to load it")
     library = content[: manifest.library_size]
     if zlib.crc32(library) != manifest.library_crc:
         raise ValueError(f"{path} is damaged: its checksum does not match")
-    needs, scope = manifest.requirements, contextlib.nullcontext()
+    needs = manifest.requirements
     if needs.gpu_arch and source.encode() in library:
         needs = _for_a_gpu_here(needs, needs.gpu_arch)
-        scope = tvm.target.Target({"kind": "cuda", "arch": needs.gpu_arch})
-    needs.check()
-    if needs.gpu_arch:
-        toolchain.install()  # TVM would compile saved CUDA C with fast math
-    with scope:
-        code = Code(load_module(library, "so"), source, needs, manifest.symbol, library)
-    return Kernel(manifest.signature, code, manifest.origins)
+    code = Code(None, source, needs, manifest.symbol, library)
+    return Kernel(manifest.signature, code._replace(module=module_of(code)), manifest.origins)
+
+
+def module_of(code: Code) -> Any:
+    assert code.library
+    code.requirements.check()
+    if not (arch := code.requirements.gpu_arch):
+        return load_library(code.library, hooks_for(code.source))
+    toolchain.install()  # TVM would compile saved CUDA C with fast math
+    with tvm.target.Target({"kind": "cuda", "arch": arch}):
+        return load_library(code.library, {})
 
 
 def _for_a_gpu_here(needs: Requirements, arch: str) -> Requirements:
     """A file made without a GPU holds CUDA C, which also compiles for any later generation."""
     later = (found for found in architectures() if capability(found) >= capability(arch))
     return needs if needs.gpus() else msgspec.structs.replace(needs, gpu_arch=next(later, arch))
-
-
-def load_module(content: bytes, extension: str) -> Any:
-    # A fresh name each time: the dynamic loader answers a name it knows with the old library.
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, f"kernel.{extension}")
-        file.write_bytes(content)
-        return tvm.runtime.load_module(str(file))

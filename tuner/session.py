@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from tvm import te
 
 from schedules import Machine, Program
-from schedules.machine import available_cores
+from schedules.resources import available_bytes, available_cores
 from tuner import graphs, hardware, logfile
 from tuner.arrays import to_numpy
 from tuner.budget import Budget
@@ -72,7 +71,7 @@ def tune(
         path.open("ab").close()
         records = logfile.read_log(path)
     target = target if isinstance(target, str | dict) else Machine.of(target).target
-    job = Job(graphs.dump(inputs, outputs), target, at, seed, arrays, timeout)
+    job = Job(graphs.dump(inputs, outputs), target, at, seed, arrays, timeout, cluster is not None)
     budget = Budget(start, start + (seconds or math.inf), math.inf if trials is None else trials)
     with _workers(job, program, workers, cluster, budget) as (pool, machine, device):
         run = Run(job, program, machine, device, pool, path, records, budget, progress)
@@ -117,9 +116,8 @@ def _workers(
     if count is None:
         signature, sizes = Signature.of(program), dict(zip(program.sizes, job.sizes, strict=True))
         elements = sum(math.prod(p.shape_at(sizes)) for p in signature.inputs + signature.outputs)
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         # A CPU's workers each keep several copies of the data.
-        fitting = memory // (64 * elements * (not on_gpu) + 2**29)
+        fitting = available_bytes() // (64 * elements * (not on_gpu) + 2**29)
         count = int(max(min(available_cores(), _MAX_WORKERS, fitting, budget.trials), 1))
     with contextlib.closing(Pool(local_slots(job, count, on_gpu))) as pool:
         yield pool, machine, str(hardware.device_name(machine))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -84,8 +85,9 @@ class Signature(msgspec.Struct, frozen=True):
         for name, size in sizes.items():
             if name not in self.sizes:
                 raise ValueError(f"there is no size {name!r}; the sizes are {list(self.sizes)}")
-            if not isinstance(size, int) or not 0 <= size <= MAX_SIZE:
+            if not isinstance(size, numbers.Integral) or not 0 <= size <= MAX_SIZE:
                 raise ValueError(f"the size {name!r} must be an int in [0, 2**31), not {size!r}")
+            sizes[name] = int(size)
         pairs = list(zip(self.inputs + self.outputs, arrays, strict=False))
         for position, (parameter, (shape, dtype)) in enumerate(pairs):
             if dtype != parameter.dtype:

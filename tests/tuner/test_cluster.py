@@ -40,7 +40,9 @@ def cluster(tmp_path):
         start("scheduler", "--port", "0", "--scheduler-file", file)
         wait_until(lambda: file.exists() and file.read_text().rstrip().endswith("}"))
         address = json.loads(file.read_text())["address"]
-        workers = [start("worker", address, "--nthreads", "1", "--no-nanny") for _ in range(2)]
+        workers = [
+            start("worker", address, "--nthreads", "1", *each) for each in (["--no-nanny"], [])
+        ]
         with distributed.Client(address, set_as_default=False) as client:
             client.wait_for_workers(2, timeout=120)
         yield address, workers

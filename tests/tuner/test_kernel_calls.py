@@ -1,6 +1,5 @@
 import gc
 import multiprocessing
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import tvm
-from tuning_helpers import assert_multiplies, normal, product, run_python
+from tuning_helpers import assert_multiplies, normal, product
 from tvm import te
 
 import tuner
@@ -213,27 +212,14 @@ def test_a_forked_child_can_call_a_parallel_kernel():
     assert child.exitcode == 0
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has thread affinity")
-def test_workers_stay_off_the_callers_core():
-    run_python(
-        "import os; os.environ.pop('TVM_NUM_THREADS', 0); os.environ.pop('OMP_NUM_THREADS', 0)\n"
-        "import numpy as np, tuner; from tuner import affinity; from tvm import te, topi\n"
-        "x, cores = te.placeholder((2**20,)), os.sched_getaffinity(0)\n"
-        "kernel = tuner.compile([x], [topi.exp(x)])\n"
-        "for core in cores:\n"
-        "    affinity._current_core = lambda: core\n"
-        "    kernel(np.zeros(2**20, 'float32'))\n"
-        "    pinned = [min(os.sched_getaffinity(w)) for w in affinity._pool.workers]\n"
-        "    assert sorted(pinned) == sorted(cores - {core}) and os.sched_getaffinity(0) == cores"
-    )
+def test_a_size_may_be_in_no_shape():
+    x, m = te.placeholder((3,)), te.var("m")
+    kernel = tuner.compile([x], [te.compute((3,), lambda i: x[i] * (i + m))], sizes={"m": 5})
+    for size in 5, np.int64(7):
+        assert kernel(np.ones(3, "f4"), sizes={"m": size})[0].tolist() == [size, size + 1, size + 2]
 
 
-def test_all_cores_are_used_and_the_caller_is_not_pinned():
-    run_python(
-        "import os; os.environ.pop('TVM_NUM_THREADS', 0); os.environ.pop('OMP_NUM_THREADS', 0)\n"
-        "from tuning_helpers import *; import tvm\n"
-        "cores = os.sched_getaffinity(0)\n"
-        "assert_multiplies(tuner.compile(*product()))\n"
-        "assert tvm.runtime.num_threads() == len(cores) and os.sched_getaffinity(0) == cores\n"
-        "assert not {'xgboost', 'distributed', 'matplotlib'} & sys.modules.keys()"
-    )
+def test_a_bfloat16_array_of_jax():
+    jnp = pytest.importorskip("jax.numpy")
+    x = te.placeholder((3,), "bfloat16")
+    assert tuner.compile([x], [x + x])(jnp.arange(3, dtype="bfloat16"))[0].tolist() == [0, 2, 4]

@@ -1,13 +1,16 @@
+import base64
 import codecs
 import re
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tvm
 from msgspec.structs import replace
 from tuning_helpers import assert_multiplies, product, run_python, trials_in
 
 import tuner
-from tuner import logfile
+from tuner import graphs, logfile
 from tuner.history import History
 from tuner.records import Failure, Measured, StepRecord
 
@@ -142,3 +145,24 @@ def test_runs_are_compared_by_speedup_not_by_how_busy_the_machine_was(log_copy):
         replace(step, times=[2.0], default_times=[4.0]),
     )
     assert History([quiet, busy], step.target, step.device).best_step(step.program, None) is busy
+
+
+@pytest.mark.parametrize(
+    ("convert", "cause"),
+    [
+        (lambda text: text.encode("utf-16"), "is in UTF-16"),
+        (lambda text: text.encode("utf-16-be"), "is in UTF-16"),
+        (lambda text: text.replace("\n", "\r").encode(), "ends its lines with CR"),
+    ],
+)
+def test_a_log_in_another_kind_of_text_is_named_and_left_alone(log_copy, convert, cause):
+    log_copy.write_bytes(content := convert(log_copy.read_text()))
+    with pytest.raises(tuner.LogError, match=cause):
+        tuner.tune(*product(), trials=1, log=log_copy)
+    assert log_copy.read_bytes() == content
+
+
+@pytest.mark.parametrize("text", ["[]", "[[], []]", "{}", "3", tvm.ir.save_json([[1], [2]])])
+def test_a_graph_that_is_other_json_is_a_log_error(text):
+    with pytest.raises(tuner.LogError, match="the graph of a program record"):
+        graphs.restore(base64.b64encode(zlib.compress(text.encode())).decode())

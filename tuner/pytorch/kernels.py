@@ -13,6 +13,7 @@ from tuner.pytorch.layouts import Layout, Layouts, bases, over_bases
 from tuner.pytorch.threads import on_pytorch_threads
 
 Launch = Callable[..., tuple[torch.Tensor, ...]]
+_MOST_LAUNCHES = 4096
 
 
 class Kernels:
@@ -28,12 +29,20 @@ class Kernels:
         self._program, self._heads, self._target, self._log = program, heads, target, log
         self.compiled: dict[Layouts, Kernel] = {}
         self._launches: dict[tuple[tuple[int, ...], ...], Launch] = {}
+        self._threaded: dict[Layouts, Kernel] = {}
 
     def __call__(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         strides = tuple(map(torch.Tensor.stride, tensors))
         if (launch := self._launches.get(strides)) is None:
+            if len(self._launches) >= _MOST_LAUNCHES:
+                self._launches.clear()
             launch = self._launches[strides] = self._launch(tensors)
         return launch(*tensors)
+
+    def unload(self) -> None:
+        self.compiled.clear()
+        self._launches.clear()
+        self._threaded.clear()
 
     def tune(self, tensors: Sequence[torch.Tensor], **options: Any) -> None:
         layouts = tuple(map(Layout.of, tensors))
@@ -41,6 +50,7 @@ class Kernels:
         program = over_bases(*self._program, layouts)
         self.compiled[layouts] = tuner.tune(*program, self._target, **options)
         self._launches.clear()
+        self._threaded.clear()
 
     def _launch(self, tensors: Sequence[torch.Tensor]) -> Launch:
         layouts = tuple(map(Layout.of, tensors))
@@ -48,7 +58,12 @@ class Kernels:
         foreseen = tuple(None if n in self._heads else each for n, each in enumerate(layouts))
         if foreseen != layouts and self._is_tuned(foreseen):
             layouts = foreseen
-        kernel = on_pytorch_threads(self._kernel(layouts))
+        # Strides that keep changing, as those of a slice of a growing buffer do, are also copied.
+        if layouts not in self.compiled and _pattern(layouts) in map(_pattern, self.compiled):
+            layouts = (None,) * len(layouts)
+        if layouts not in self._threaded:
+            self._threaded[layouts] = on_pytorch_threads(self._kernel(layouts))
+        kernel = self._threaded[layouts]
         return (lambda *views: kernel(*bases(views, layouts))) if any(layouts) else kernel
 
     def _is_tuned(self, layouts: Layouts) -> bool:
@@ -61,3 +76,8 @@ class Kernels:
             program = over_bases(*self._program, layouts)
             self.compiled[layouts] = tuner.compile(*program, self._target, log=self._log)
         return self.compiled[layouts]
+
+
+def _pattern(layouts: Layouts) -> list[list[int] | None]:
+    """The order in which each strided tensor's dimensions lie, whatever their steps."""
+    return [each and [dim for index in each.indices for dim, _ in index] for each in layouts]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +20,14 @@ Positions = tuple[int, ...]
 _LIBRARY: Any = torch.library.Library("te_adjoint", "FRAGMENT")  # type: ignore[no-untyped-call]
 _hidden_from_dynamo: Callable[[Any], Any] = torch.compiler.disable
 _serial_numbers = itertools.count()
+_MOST_ARGUMENTS = 64  # in a schema; more go as one list
+
+
+class Lease:
+    """Held by an `Operator` and by its results' autograd nodes. Kernels are freed when it goes.
+
+    PyTorch keeps a registered operator for ever. If a graph still calls one, it loads them again.
+    """
 
 
 @dataclass
@@ -40,6 +49,7 @@ class LibraryOperator:
         wanted: Positions,
         target: str,
         log: PathLike | None,
+        lease: Lease | None,
         heads: Container[int] = (),
     ) -> None:
         self._name, self._forward, self._target, self._log = name, forward, target, log
@@ -55,12 +65,14 @@ class LibraryOperator:
         extra = [t for t in self._reusable if not positions([t], forward.given)]
         self.program = forward.arguments, [*forward.outputs, *extra]
         self.kernels = Kernels(self.program, heads, target, log)
+        self._lease = weakref.ref(lease or Lease())
+        weakref.finalize(lease or Lease(), self.kernels.unload).atexit = False
         self.overload = self._register()
         rules = {"forward": self._remember, "backward": _hidden_from_dynamo(self._gradients)}
         self._node: Any = type(name, (torch.autograd.Function,), rules)
 
     def __call__(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = self.overload(*tensors)
+        results = self.overload(*as_arguments(tensors))
         return results if isinstance(results, tuple) else (results,)
 
     def family(self) -> Iterator[LibraryOperator]:
@@ -88,8 +100,9 @@ class LibraryOperator:
                 given=known[derivative.inputs :],
             )
             places = range(derivative.inputs, len(inputs))
+            name, lease = f"{self._name}_backward", self._lease()
             derivative.operators[key] = LibraryOperator(
-                f"{self._name}_backward", backward, again, self._target, self._log, places
+                name, backward, again, self._target, self._log, lease, places
             )
         return derivative.operators[key], [*inputs, *kept[derivative.inputs :]]
 
@@ -117,6 +130,7 @@ class LibraryOperator:
         key = Program.from_te(arguments, results).key[:12]
         name = f"op_{re.sub(r'[^A-Za-z0-9]+', '_', self._name)}_{key}_{next(_serial_numbers)}"
         parameters = ", ".join(f"Tensor x{n}" for n in range(len(arguments)))
+        parameters = "Tensor[] xs" if len(arguments) > _MOST_ARGUMENTS else parameters
         returns = ", ".join(["Tensor"] * len(results))
         _LIBRARY.define(f"{name}({parameters}) -> ({returns})", tags=[torch.Tag.pt2_compliant_tag])
         _LIBRARY.impl(name, _hidden_from_dynamo(self._run), "CompositeExplicitAutograd")
@@ -124,20 +138,22 @@ class LibraryOperator:
         torch.library.register_fake(f"te_adjoint::{name}", self._fake, lib=_LIBRARY)
         return getattr(torch.ops.te_adjoint, name).default
 
-    def _record(self, *tensors: torch.Tensor) -> Any:
+    def _record(self, *arguments: Any) -> Any:
         """What `torch.library.register_autograd` would set up, at half the cost of a call."""
+        tensors = _as_tensors(arguments)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return self._node.apply(*tensors)
         return self._unrecorded(tensors)
 
     def _unrecorded(self, tensors: Sequence[torch.Tensor]) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return self.overload(*tensors)
+            return self.overload(*as_arguments(tensors))
 
-    def _run(self, *tensors: torch.Tensor) -> Any:
-        return _as_returned(self.kernels(*tensors))
+    def _run(self, *arguments: Any) -> Any:
+        return _as_returned(self.kernels(*_as_tensors(arguments)))
 
-    def _fake(self, *tensors: torch.Tensor) -> Any:
+    def _fake(self, *arguments: Any) -> Any:
+        tensors = _as_tensors(arguments)
         described = (([int(n) for n in y.shape], str(y.dtype)) for y in self.program[1])
         return _as_returned(
             [tensors[0].new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in described]
@@ -147,6 +163,7 @@ class LibraryOperator:
         output = self._unrecorded(tensors)
         results = output if isinstance(output, tuple) else (output,)
         ctx.wanted = tuple(itertools.compress(self._differentiable, ctx.needs_input_grad))
+        ctx.lease = self._lease()
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*results[self.output_count :])
         if ctx.wanted:
@@ -159,6 +176,14 @@ class LibraryOperator:
             operator, arguments = self.backward_call(ctx.saved_tensors, heads, ctx.wanted)
             gradients = dict(zip(ctx.wanted, operator(*arguments), strict=False))
         return tuple(map(gradients.get, range(len(self.program[0]))))
+
+
+def as_arguments(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+    return (list(tensors),) if len(tensors) > _MOST_ARGUMENTS else tuple(tensors)
+
+
+def _as_tensors(arguments: tuple[Any, ...]) -> Sequence[torch.Tensor]:
+    return arguments[0] if isinstance(arguments[0], list) else arguments
 
 
 def _as_returned(results: Sequence[torch.Tensor]) -> Any:

@@ -9,8 +9,10 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple, overload
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 from tvm import te
@@ -18,9 +20,11 @@ from tvm import te
 from tuner.derivatives import Pass
 from tuner.files import PathLike
 from tuner.kernel import Kernel
-from tuner.pytorch.library import LibraryOperator
+from tuner.pytorch import settings
+from tuner.pytorch.library import Lease, LibraryOperator, as_arguments
 from tuner.session import DEFAULT_TRIALS
 from tuner.steps import listed_outputs
+from tuner.tracing import traced
 
 Formula = Callable[..., Any]
 
@@ -52,19 +56,34 @@ class Operator:
         self._formula, self._log, self._autocast = formula, log, autocast
         self._traces: dict[Any, _Trace] = {}
         self._tracing = threading.Lock()
+        self._routes: list[settings.Route] = []
+        self._lease = Lease()
         # A string is a constant to torch.compile, which guards on it.
         self._handle = str(next(_serial_numbers))
         _operators[self._handle] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _call(self._handle, *args, **kwargs)
+        seen = self._guarded_settings() if torch.compiler.is_dynamo_compiling() else ()
+        return _call(self._handle, seen, *args, **kwargs)
+
+    def _guarded_settings(self) -> tuple[Any, ...]:
+        """torch.compile does not look into a formula, but guards on what it sees read here."""
+        _find_routes(self._handle)
+        values = [settings.follow(start, steps) for start, steps in self._routes]
+        values = [list(v.values()) if isinstance(v, dict) else v for v in values]
+        parts = [part for v in values for part in (v if isinstance(v, tuple | list) else [v])]
+        return tuple(
+            [part for part in parts if part is None or isinstance(part, int | float | str)]
+        )
 
     def __repr__(self) -> str:
         return f"<Operator {self.__name__}>"
 
-    def __reduce__(self) -> str:
-        """Copies share it and pickles name it, as with a function."""
-        return self.__qualname__
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """That of a function is shared and named. That of a method goes with its object."""
+        if isinstance(self._formula, FunctionType):
+            return self.__qualname__
+        return Operator, (self._formula, self._log, self._autocast)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -75,7 +94,7 @@ class Operator:
     def library_call(self, *args: Any, **kwargs: Any) -> tuple[Any, tuple[torch.Tensor, ...]]:
         """The `torch.library` operator that serves this call, and its arguments."""
         trace, tensors = self._resolve(args, kwargs)
-        return trace.operator.overload, tuple(tensors)
+        return trace.operator.overload, as_arguments(tensors)
 
     def tune(
         self,
@@ -116,13 +135,15 @@ class Operator:
         if forward_ad._current_level >= 0:
             self._refuse_tangents(values)
         try:
-            trace = self._traces.get(_key(values, kwargs))
+            trace = self._traces.get((_key(values, kwargs), settings.state_of(self._routes)))
         except TypeError:  # torch.compile's symbolic sizes have no hash
             trace = None
         if trace is None:
             with self._tracing:
                 constants = [self._specialised(value) for value in values]
-                key = _key(constants, kwargs, lambda shape: tuple(map(int, shape)))
+                self._routes = settings.routes_of(self._formula)
+                call = _key(constants, kwargs, lambda shape: tuple(map(int, shape)))
+                key = call, settings.state_of(self._routes)
                 if key not in self._traces:
                     self._traces[key] = self._trace(constants, list(kwargs), first.device)
                 trace = self._traces[key]
@@ -148,6 +169,8 @@ class Operator:
     def _specialised(self, value: Any) -> Any:
         if isinstance(value, torch.SymInt | torch.SymFloat):
             return int(value) if isinstance(value, torch.SymInt) else float(value)
+        if isinstance(value, np.generic):
+            return value.item()
         if isinstance(value, tuple | list) and not any(map(torch.is_tensor, value)):
             return (list if isinstance(value, list) else tuple)(map(self._specialised, value))
         if value is None or isinstance(value, torch.Tensor | int | float | str):
@@ -169,7 +192,7 @@ class Operator:
             )
         ]
         named = dict(zip(keywords, arguments[count:], strict=True))
-        returned = self._formula(*arguments[:count], **named)
+        returned = traced(self._formula, *arguments[:count], **named)
         inputs = [argument for argument in arguments if isinstance(argument, te.Tensor)]
         tensors = (value for value in values if isinstance(value, torch.Tensor))
         wanted = tuple(
@@ -177,7 +200,7 @@ class Operator:
         )
         forward = Pass(inputs, listed_outputs(returned))
         target = str(device) if device.type == "cuda" else "llvm"
-        operator = LibraryOperator(self.__name__, forward, wanted, target, self._log)
+        operator = LibraryOperator(self.__name__, forward, wanted, target, self._log, self._lease)
         return _Trace(operator, isinstance(returned, te.Tensor))
 
 
@@ -198,10 +221,17 @@ def op(
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _call(handle: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call(handle: str, seen: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
+    if seen:
+        _operators[handle]._specialised(seen)  # so that a number that changed stays a constant
     (operator, single), tensors = _operators[handle]._resolve(args, kwargs)
     results = operator(*tensors)
     return results[0] if single else results[: operator.output_count]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _find_routes(handle: str) -> None:
+    _operators[handle]._routes = settings.routes_of(_operators[handle]._formula)
 
 
 def _key(
@@ -212,7 +242,7 @@ def _key(
     described = [
         (sizes(value.shape), value.dtype, value.device, recording and value.requires_grad)
         if isinstance(value, torch.Tensor)
-        else repr(value)
+        else repr(value.item() if isinstance(value, np.generic) else value)
         for value in values
     ]
     return *described, tuple(kwargs)

@@ -14,6 +14,7 @@ from tvm import ir, relax, te, tirx, topi
 from tuner import graphs
 from tuner.derivatives import Pass, float_positions, positions
 from tuner.steps import floats_of, listed_outputs
+from tuner.tracing import traced
 
 GRAPH = "te_adjoint.graph"
 _BACKWARD = "te_adjoint.backward"
@@ -35,14 +36,14 @@ def emit(
     tensors: list[Any] = []
     inputs: list[te.Tensor] = []
 
-    def traced(value: Any) -> Any:
+    def stand_in(value: Any) -> Any:
         if not isinstance(value, ir.Expr) or ir.is_prim_expr(value):
             return value
         tensors.append(builder.normalize(value))
         inputs.append(_placeholder(tensors[-1], f"x{len(inputs)}", extents))
         return inputs[-1]
 
-    returned = formula(*map(traced, args), **{key: traced(v) for key, v in kwargs.items()})
+    returned = traced(formula, *map(stand_in, args), **{k: stand_in(v) for k, v in kwargs.items()})
     forward = Pass(inputs, listed_outputs(returned))
     floats_of(forward.inputs), floats_of(forward.outputs)
     backward = forward.backward(float_positions(inputs), forward.float_outputs)

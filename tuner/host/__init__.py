@@ -1,0 +1,1 @@
+"""What compiled CPU code takes from its process: threads and scratch memory."""
