@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import te, topi
 
+from adjoint.ir.expr import is_float
 from adjoint.reductions import product_of_others
 from adjoint.registry import register_gradient
 from adjoint.rules.options import recover_options
@@ -22,8 +23,8 @@ def mode_of_nd(output: te.Tensor) -> str:
 
 def options_of_elements(output: te.Tensor) -> tuple[Any, ...]:
     """The axis and the mode."""
-    choices = {"axis": range(output.ndim), "reduction": (*_MODES, "mean")}
-    return recover_options(output, topi.scatter_elements, **choices)
+    modes = (*_MODES, "mean") if is_float(str(output.dtype)) else _MODES
+    return recover_options(output, topi.scatter_elements, axis=range(output.ndim), reduction=modes)
 
 
 @register_gradient("scatter_nd.generic")

@@ -100,3 +100,11 @@ def test_a_scattered_extreme_keeps_a_nan(mode):
 def test_a_scan_along_an_empty_symbolic_axis_touches_nothing():
     x = te.placeholder((3, te.var("n")))
     assert run([x], [topi.cumsum(x, 1)], [np.zeros((3, 0), "f4")])[0].shape == (3, 0)
+
+
+def test_the_gradient_of_an_update_along_a_later_axis():
+    arrays = [np.zeros((1, 2), "f4"), np.array([[1, 1]]), np.ones((1, 2), "f4")]
+    inputs = like(*arrays)
+    step = tuner.training_step(inputs, topi.scatter_elements(*inputs, 1, "update"))
+    _, d_data, d_updates = run(*step, [*arrays, np.array([[2, 3]], "f4")])
+    assert (d_data.tolist(), d_updates.tolist()) == ([[2, 0]], [[0, 3]])

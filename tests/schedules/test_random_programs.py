@@ -75,7 +75,8 @@ def strided(array, rng):
 def test_a_random_program(seed):
     dtype, rng = DTYPES[seed % 4], np.random.default_rng(seed)
     program = drawn(seed, dtype)
-    head = rng.standard_normal(tuple(map(int, program.output.shape))).astype(numpy_dtype(dtype))
+    head = rng.standard_normal(tuple(map(int, program.output.shape)))
+    head = head.astype(numpy_dtype(str(program.output.dtype)))  # a constant may have widened it
     step = tuner.training_step(program.inputs, program.output)
     if seed // 4 % 2:
         kernel = tuner.compile(*step)
