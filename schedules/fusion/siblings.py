@@ -36,7 +36,8 @@ def merge_siblings(
 
     merged = merge_greedily(nests, merge)
     needed = set(outputs).union(*(nest.inputs for nest in merged))
-    return [nest if isinstance(nest, Opaque) else _without_unread(nest, needed) for nest in merged]
+    kept = (nest if isinstance(nest, Opaque) else _without_unread(nest, needed) for nest in merged)
+    return [nest for nest in kept if nest.outputs]
 
 
 def _without_unread(nest: Nest, needed: set[Tensor]) -> Nest:

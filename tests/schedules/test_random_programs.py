@@ -20,6 +20,7 @@ from adjoint.ir.expr import numpy_dtype
 SEEDS = range(*map(int, os.environ.get("TE_ADJOINT_SEEDS", "0:48").split(":")))
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 _NEIGHBOURS = 24
+_ONCE_FAILED = [10029]
 
 
 def drawn(seed, dtype):
@@ -71,7 +72,7 @@ def strided(array, rng):
     return np.repeat(array, 2, -1)[..., ::2]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, *_ONCE_FAILED])
 def test_a_random_program(seed):
     dtype, rng = DTYPES[seed % 4], np.random.default_rng(seed)
     program = drawn(seed, dtype)
