@@ -81,10 +81,18 @@ def emulate(inputs, outputs, arrays, seed=None, target=H100):
     return emulator_for(*random_schedule(inputs, outputs, seed, target))(arrays)
 
 
-def run_on_gpu(inputs, outputs, arrays, seed=None):
-    plan, configs = random_schedule(inputs, outputs, seed, "cuda")
+def on_gpu(plan, configs=None):
+    """As `emulator_for`."""
     function = schedules.build(plan.schedule(configs), plan.machine)["main"]
-    stale = [np.full(shape, 77, dtype) for shape, dtype in _result_specs(plan.program, arrays)]
-    tensors = [tvm.runtime.tensor(array, tvm.cuda()) for array in (*arrays, *stale)]
-    function(*tensors)
-    return [tensor.numpy() for tensor in tensors[len(arrays) :]]
+
+    def call(arrays):
+        stale = [np.full(shape, 77, dtype) for shape, dtype in _result_specs(plan.program, arrays)]
+        tensors = [tvm.runtime.tensor(array, tvm.cuda()) for array in (*arrays, *stale)]
+        function(*tensors)
+        return [tensor.numpy() for tensor in tensors[len(arrays) :]]
+
+    return call
+
+
+def run_on_gpu(inputs, outputs, arrays, seed=None):
+    return on_gpu(*random_schedule(inputs, outputs, seed, "cuda"))(arrays)

@@ -7,6 +7,7 @@ from cuda_tools import emulator_for, needs_emulator, plan_of, random_schedule
 from schedule_tools import assert_same, interpreted
 from schedule_tools import run as run_on_cpu
 from small_workloads import workload_case
+from test_externs import running_sum
 from tvm import te, tirx, topi
 
 import adjoint
@@ -76,6 +77,17 @@ def test_arithmetic_is_not_rearranged(run):
         np.testing.assert_array_equal(ours, theirs)
 
 
+@pytest.mark.parametrize("seed", [None, *range(1, 7)])
+def test_a_tie_across_two_axes_goes_to_the_first(run, seed):
+    x = te.placeholder((6, 5, 23))
+    values = RNG(0).integers(0, 2, (6, 5, 23)).astype("f4")
+    values[0], values[1, [2, 4], [20, 3]], values[2], values[2, 3:] = -np.inf, np.nan, -0.0, 0.0
+
+    _, gradient = run(*step(topi.max(x, (1, 2)), [x]), [values, np.ones(6, "f4")], seed)
+
+    np.testing.assert_array_equal(gradient.reshape(6, -1), np.eye(115)[values.reshape(6, -1).argmax(1)])
+
+
 def intrinsics_case(dtype):
     x, y = te.placeholder((7,), dtype), te.placeholder((7,), dtype)
     binary = ("atan2", "pow", "hypot", "ldexp", "copysign", "nextafter", "fmod")
@@ -119,11 +131,10 @@ def symbolic_case():
     return step(topi.nn.softmax(topi.matmul(x, w)), [x, w])
 
 
-@needs_emulator
 @pytest.mark.parametrize("seed", [*SEEDS, 3])
-def test_one_kernel_serves_every_symbolic_size(seed):
-    program = symbolic_case()
-    kernel = emulator_for(*random_schedule(*program, seed))
+def test_one_kernel_serves_every_symbolic_size(device, seed):
+    program, (target, function_for) = symbolic_case(), device
+    kernel = function_for(*random_schedule(*program, seed, target))
     for m, n, k in [(3, 70, 5), (37, 2, 41), (1, 1, 1), (0, 3, 4), (3, 0, 4), (3, 4, 0)]:
         arrays = [RNG(0).standard_normal(shape, "f4") for shape in [(m, k), (k, n), (m, n)]]
         assert_same(kernel(arrays), interpreted(*program, arrays), 2e-5)
@@ -203,6 +214,14 @@ def extern_case():
 def test_extern_loops_run_on_the_gpu(run):
     case = extern_case()
     assert_same(run(*case), run_on_cpu(*case), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_extern_computes_with_halves(run, dtype):
+    x = te.placeholder((3,), dtype)
+    outputs = [topi.cumsum(x), running_sum(x), running_sum(x, "float32")]
+    results = run([x], outputs, [np.array([1, 2, 3], getattr(ml_dtypes, dtype, dtype))])
+    assert [result.astype("f4").tolist() for result in results] == [[1, 3, 6]] * 3
 
 
 def test_an_extern_that_calls_the_host_is_refused():

@@ -38,17 +38,16 @@ def tensor_configs(plan, seed):
     return {key: config for key, config in drawn if "tensor_cores" in config}
 
 
-@needs_emulator
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", CASES)
-def test_a_training_step_under_random_tensor_core_configs(name, seed):
-    inputs, outputs = half_step(*CASES[name])
-    plan, arrays = plan_of(inputs, outputs), small_integers(inputs)
+def test_a_training_step_under_random_tensor_core_configs(device, name, seed):
+    (target, function_for), (inputs, outputs) = device, half_step(*CASES[name])
+    plan, arrays = plan_of(inputs, outputs, target), small_integers(inputs)
     arrays[1].flat[0] = np.inf if seed else 1
     configs = tensor_configs(plan, seed)
     assert len(configs) == 3
 
-    results = emulator_for(plan, configs)(arrays)
+    results = function_for(plan, configs)(arrays)
 
     assert_same(results, interpreted(inputs, outputs, arrays), 0)
 
