@@ -14,7 +14,9 @@ from tuner.history import Choice
 
 
 def main() -> None:
-    for case in cases.select(["embedding", "cross_entropy", "grid_sample"], False, "cpu", "cpu", "kernel"):
+    for case in cases.select(
+        ["embedding", "cross_entropy", "grid_sample"], False, "cpu", "cpu", "kernel"
+    ):
         program, (inputs, head) = Program.from_te(*case.step()), reference.draw(case)
         arrays = [tensor.numpy() for tensor in (*inputs, head)]
         programs = program, replace(program, raises=False)

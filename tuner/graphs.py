@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import tvm
 from tvm import te
 
@@ -23,7 +22,6 @@ def dump(inputs: Sequence[Any], outputs: Sequence[Any]) -> str:
 def load(graph: str) -> tuple[list[Any], list[Any]]:
     try:
         text = zlib.decompressobj().decompress(base64.b64decode(graph), MAX_BYTES).decode()
-        msgspec.json.decode(text, type=dict)
         inputs, outputs = map(list, tvm.ir.load_json(text))
     except (
         ValueError,
@@ -32,7 +30,6 @@ def load(graph: str) -> tuple[list[Any], list[Any]]:
         AttributeError,
         RuntimeError,
         zlib.error,
-        msgspec.DecodeError,
     ) as error:
         raise LogError(f"the graph of a program record cannot be read: {error}") from error
     if not all(isinstance(tensor, te.Tensor) for tensor in inputs + outputs):

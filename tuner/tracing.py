@@ -13,7 +13,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, cast
+from typing import Any
 
 import tvm_ffi
 from tvm import ir, te, tirx
@@ -163,7 +163,7 @@ def _with_power(kind: type, name: str) -> None:
 @functools.cache
 def _install() -> None:
     var = te.var()
-    for comparison in cast(list[Any], [type(var == 0), type(var != 0)]):
+    for comparison in type(var == 0), type(var != 0):
         comparison.__bool__ = _refusing_truth(comparison.__bool__)
     te.Tensor.shape = _with_plain_sizes(te.Tensor.shape)
     te._ffi_api.ComputeOp = _counting_axes(te._ffi_api.ComputeOp)

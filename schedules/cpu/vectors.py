@@ -8,7 +8,8 @@ from typing import Any
 from tvm import tirx
 
 from adjoint.ir import build, index, to_tir
-from adjoint.ir.expr import INDEX, TRUE, Expr, is_float
+from adjoint.ir.expr import INDEX, TRUE, Expr, is_float, numpy_dtype
+from schedules.code import statements
 from schedules.code.statements import lane_of
 from schedules.code.values import (
     ONE,
@@ -110,6 +111,12 @@ class CpuEmitter(ValueEmitter):
         lanes, (stride, start) = lane.hi + 1, stride_of(cell, lane)
         uniform, varying = split_mask(cell)
         zero = _zeros(cell, lanes)
+        if stride == 1 and varying is not TRUE and lanes > 4 and _is_wide(cell):
+            # LLVM would split it, and load without a mask a half that nothing uses.
+            half = statements.lane(lanes // 2)
+            halves = (build.substitute(cell, {lane: half + first}) for first in (0, lanes // 2))
+            parts = [broadcast(self.load(part), lanes // 2) for part in halves]
+            return tirx.Shuffle(parts, list(range(lanes)))
         if stride == 1 and varying is not TRUE:
             mask = self.bind(self.value(cell.args[1]))
             buffer, indices = self._span(cell, start, lanes)
@@ -232,6 +239,10 @@ class CpuEmitter(ValueEmitter):
 def _fenced(value: Any) -> Any:
     """`value`, hidden from LLVM's algebra."""
     return tirx.call_llvm_pure_intrin(str(value.ty), "llvm.arithmetic.fence", value)
+
+
+def _is_wide(cell: Expr) -> bool:
+    return numpy_dtype(cell.dtype).itemsize == 8
 
 
 def _zeros(cell: Expr, lanes: int) -> Any:

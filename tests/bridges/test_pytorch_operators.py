@@ -323,22 +323,26 @@ def test_mistakes(call, error, message):
         call()
 
 
-def test_an_index_out_of_range_reads_zero_and_gets_no_gradient():
-    (table,) = leaves((3, 2))
-    rows = lookup(table, torch.tensor([1, 3, -1, 2**40]))
-    rows.sum().backward()
-    assert rows.tolist() == [table[1].tolist()] + [[0, 0]] * 3
-    assert table.grad.tolist() == [[0, 0], [1, 1], [0, 0]]
+def test_an_index_out_of_range_is_an_error_for_computed_and_sliced_tensors_too():
+    with pytest.raises(IndexError, match="reads 'table'"):
+        lookup(*leaves((3, 2)), torch.tensor([1, 2**40]))
+    with pytest.raises(IndexError, match="dimension 1, whose size is 9"):
+        tuner.pytorch.op(cross_entropy)(*leaves((3, 9)), torch.tensor([4, -100, 0]))
+    columns = tuner.pytorch.op(lambda x, ids: topi.take(x, ids, axis=1))
+    with pytest.raises(IndexError, match="reads 'x'"):
+        columns(torch.ones(2, 7)[:, :3], torch.tensor([2, 3]))
 
 
-def test_an_index_out_of_range_reads_zero_from_computed_and_sliced_tensors_too():
-    losses = tuner.pytorch.op(cross_entropy)
+def test_or_zero_ignores_a_label_and_the_gaps_of_a_slice():
+    def picked(x, ids):
+        return te.compute(ids.shape, lambda n: adjoint.or_zero(x[n, ids[n]]))
+
+    losses = tuner.pytorch.op(lambda x, ids: -picked(topi.nn.log_softmax(x), ids))
     ignoring = functools.partial(torch.nn.functional.cross_entropy, reduction="none")
     assert_like(losses, ignoring, *leaves((3, 9)), torch.tensor([4, -100, 0]))
 
-    columns = tuner.pytorch.op(lambda x, ids: topi.take(x, ids, axis=1))
-    picked = columns(torch.ones(2, 7)[:, :3], torch.tensor([2, 3, -1]))
-    assert picked.tolist() == [[1, 0, 0]] * 2
+    sliced = tuner.pytorch.op(picked)(torch.ones(3, 7)[:, :3], torch.tensor([2, 3, -1]))
+    assert sliced.tolist() == [1, 0, 0]
 
 
 def test_forward_mode_is_refused():

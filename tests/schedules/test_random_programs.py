@@ -20,7 +20,7 @@ from adjoint.ir.expr import numpy_dtype
 SEEDS = range(*map(int, os.environ.get("TE_ADJOINT_SEEDS", "0:48").split(":")))
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 _NEIGHBOURS = 24
-_ONCE_FAILED = [10029]
+_ONCE_FAILED = [704, 10029, 10094]
 
 
 def drawn(seed, dtype):
@@ -41,8 +41,9 @@ def assert_each_within_rounding(ours, program, dtype):
     with np.errstate(all="ignore"):
         others = [program.reference(*program.arrays, each=disturbed) for _ in range(_NEIGHBOURS)]
         slack = 4 * np.max(np.abs(np.array(others) - exact), 0) + 16 * epsilon * np.abs(exact)
-        ours = ours.astype("f8")
+        ours, stored = ours.astype("f8"), ours.dtype
         wrong = (np.abs(ours - exact) > slack + epsilon) | (np.isnan(ours) & np.isfinite(slack))
+        wrong &= np.abs(exact) + slack < float(ml_dtypes.finfo(stored).max)  # else it may overflow
     assert not wrong.any(), f"{ours[wrong][:5]} are not {exact[wrong][:5]} in {program}"
 
 

@@ -177,7 +177,7 @@ def test_outputs_are_recycled_only_once_every_view_is_gone(convert):
     kernel, x = doubling((300, 300)), convert(np.ones((300, 300), "float32"))
 
     def address(array):
-        return np.asarray(array).ctypes.data
+        return array.data_ptr() if torch.is_tensor(array) else array.ctypes.data
 
     view = kernel(x)[0][:1].T
     first = address(view)

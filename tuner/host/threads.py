@@ -15,7 +15,7 @@ import uuid
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from schedules.machine import available_cores
+from schedules.resources import available_cores
 from tuner.host import jobs, native
 from tuner.host.native import Value, call, when
 

@@ -78,6 +78,6 @@ class Kernels:
         return self.compiled[layouts]
 
 
-def _pattern(layouts: Layouts) -> list[list[int] | None]:
+def _pattern(layouts: Layouts) -> list[list[int]]:
     """The order in which each strided tensor's dimensions lie, whatever their steps."""
-    return [each and [dim for index in each.indices for dim, _ in index] for each in layouts]
+    return [[d for index in each.indices for d, _ in index] if each else [-1] for each in layouts]

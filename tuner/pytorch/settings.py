@@ -30,7 +30,7 @@ _READING_METHODS = ("get", "items", "keys", "values", "index", "count")
 
 def routes_of(formula: Any) -> list[Route]:
     routes: list[Route] = []
-    pending, seen = [formula], []
+    pending, seen = [formula], list[Any]()
     while pending:
         if any(function is pending[-1] or _same_method(function, pending[-1]) for function in seen):
             pending.pop()

@@ -17,6 +17,7 @@ typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned char uchar;
 typedef _Float16 half;
+struct nv_bfloat16 { ushort bits; };  // kernels only move it, and take its bits
 struct Index { int64_t x; };
 
 #define UNARY(name) float name##f(float); double name(double);

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from cuda_tools import emulator_for, needs_emulator, plan_of, random_schedule
+from cuda_tools import plan_of, random_schedule
 from schedule_tools import assert_same, interpreted
 from schedule_tools import run as run_on_cpu
 from small_workloads import workload_case
@@ -85,7 +85,9 @@ def test_a_tie_across_two_axes_goes_to_the_first(run, seed):
 
     _, gradient = run(*step(topi.max(x, (1, 2)), [x]), [values, np.ones(6, "f4")], seed)
 
-    np.testing.assert_array_equal(gradient.reshape(6, -1), np.eye(115)[values.reshape(6, -1).argmax(1)])
+    np.testing.assert_array_equal(
+        gradient.reshape(6, -1), np.eye(115)[values.reshape(6, -1).argmax(1)]
+    )
 
 
 def intrinsics_case(dtype):

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from cuda_tools import emulator_for, needs_emulator, plan_of, source_of
+from cuda_tools import plan_of, source_of
 from schedule_tools import assert_same, interpreted
 from tvm import te, topi
 
