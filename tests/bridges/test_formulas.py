@@ -107,6 +107,17 @@ def test_globals_closures_and_helpers_are_read_at_each_call(compiled, monkeypatc
     assert torch.equal(operator(X), (X * 5 + 1) ** 2)
 
 
+def test_a_helper_may_be_replaced_by_another_closure_of_the_same_code():
+    def scaling(factor):
+        return lambda x: x * factor
+
+    helper = scaling(2.0)
+    operator = op(lambda x: helper(x))
+    assert torch.equal(operator(X), X * 2)
+    helper = scaling(3.0)
+    assert torch.equal(operator(X), X * 3)
+
+
 class Damped(torch.nn.Module):
     def __init__(self):
         super().__init__()

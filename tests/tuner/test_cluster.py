@@ -15,6 +15,7 @@ from tuning_helpers import (
 )
 
 import tuner
+from schedules import Machine
 from tuner.cache import GENERATOR
 from tuner.messages import Hardware, Reply
 
@@ -37,7 +38,7 @@ def cluster(tmp_path):
             return process
 
         file = tmp_path / "scheduler.json"
-        start("scheduler", "--port", "0", "--scheduler-file", file)
+        scheduler = start("scheduler", "--port", "0", "--scheduler-file", file)
         wait_until(lambda: file.exists() and file.read_text().rstrip().endswith("}"))
         address = json.loads(file.read_text())["address"]
         workers = [
@@ -45,11 +46,26 @@ def cluster(tmp_path):
         ]
         with distributed.Client(address, set_as_default=False) as client:
             client.wait_for_workers(2, timeout=120)
-        yield address, workers
+        yield address, workers, scheduler
+
+
+def test_a_nannys_limit_is_not_the_kernels_and_a_lost_scheduler_is_named(cluster, tmp_path):
+    (address, (plain, _), scheduler), log = cluster, tmp_path / "log"
+    plain.terminate()
+    with distributed.Client(address, set_as_default=False) as client:
+        wait_until(lambda: len(client.nthreads()) == 1)
+
+    def kill(outcome):
+        if outcome.trials:
+            scheduler.kill()
+
+    with pytest.raises(tuner.TuningError, match="was lost"):
+        tuner.tune(*product(), trials=50, log=log, cluster=address, progress=kill)
+    assert trials_in(log)[0].target == Machine.of("llvm").target
 
 
 def test_a_lost_worker_loses_only_its_candidate(cluster, tmp_path):
-    (address, (victim, survivor)), orphans = cluster, []
+    (address, (victim, survivor), _), orphans = cluster, []
 
     def kill_one(outcome):
         if outcome.trials >= 3 and not orphans:

@@ -60,7 +60,7 @@ def follow(value: Any, steps: tuple[Step, ...]) -> Any:
 
 
 def state_of(routes: list[Route]) -> tuple[Any, ...]:
-    """Equal while the formula would read the same. It holds no tensors."""
+    """Equal while the formula would read the same."""
     return tuple([_described(_reached(*route)) for route in routes])
 
 
@@ -81,8 +81,22 @@ def _described(value: Any, depth: int = 4) -> Any:
     if isinstance(value, _CONTAINERS) and depth:
         parts = value.items() if isinstance(value, dict) else value
         return tuple([_described(part, depth - 1) for part in parts])
-    function = getattr(value, "__func__", value)
-    return function.__code__ if isinstance(function, FunctionType) else type(value)
+    if isinstance(value, MethodType):  # a new object at each look
+        return value.__func__, _Identity(value.__self__)
+    return _Identity(value) if callable(value) else type(value)
+
+
+class _Identity:
+    """Compares by identity, and keeps its object alive so that no other takes its address."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._value is self._value
 
 
 def _same_method(a: Any, b: Any) -> bool:
