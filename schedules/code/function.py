@@ -199,6 +199,12 @@ def replace_vars(node: Any, variables: dict[Any, Any]) -> Any:
     return tvm_ffi.structural_map(node, (ir.Var, lambda var: variables.get(var, var)))
 
 
+def find_nodes(node: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kind, found.append))
+    return found
+
+
 def sblock(name: str, body: Any) -> Any:
     return s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], name, body))
 

@@ -7,6 +7,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir.pipeline import finalize_host_passes
 from tvm.tirx.compilation_pipeline import register_tir_pipeline
 
+from schedules.code.arguments import batch_checks
 from schedules.machine import Machine
 
 _PIPELINE = "te-adjoint"
@@ -28,6 +29,7 @@ def _pipeline() -> tuple[Any, Any, Any]:
         tirx.transform.AnnotateEntryFunc(),
         tirx.transform.SplitHostDevice(),
         tirx.transform.MakePackedAPI(),
+        batch_checks(),
         tirx.transform.BF16StorageLegalize(),
     ]
     return tvm.ir.transform.Sequential(passes), finalize_host_passes, tirx.transform.LowerIntrin

@@ -7,6 +7,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir.pipeline import finalize_host_passes
 from tvm.tirx.compilation_pipeline import register_tir_pipeline
 
+from schedules.code.arguments import batch_checks
 from schedules.cuda import toolchain
 from schedules.cuda.twins import with_twins
 from schedules.machine import Machine
@@ -32,6 +33,7 @@ def _pipeline() -> tuple[Any, Any, Any]:
         tirx.transform.SplitHostDevice(),
         tvm.ir.transform.module_pass(lambda module, _: with_twins(module), opt_level=0),
         tirx.transform.MakePackedAPI(),
+        batch_checks(),
     ]
     return tvm.ir.transform.Sequential(passes), _host_passes, tirx.transform.LowerIntrin
 

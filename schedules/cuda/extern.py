@@ -11,7 +11,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from schedules.code.function import replace_vars, sequence
+from schedules.code.function import find_nodes, replace_vars, sequence
 from schedules.cuda.limits import ceil_div
 
 Launch = Callable[[int, int, Callable[[Any], Any]], Any]
@@ -23,11 +23,11 @@ _REMEDY = "write it with te.compute, or compile for 'llvm'"
 
 
 def on_gpu(body: Any, launch: Launch) -> Any:
-    for call in _find(body, ir.Call):
+    for call in find_nodes(body, ir.Call):
         if "call_packed" in call.op.name or "call_cpacked" in call.op.name:
             name = call.args[0].value
             raise ValueError(f"a te.extern calls {name!r}, which a GPU cannot run: {_REMEDY}")
-    if any(attr.attr_key == "thread_extent" for attr in _find(body, tirx.AttrStmt)):
+    if any(attr.attr_key == "thread_extent" for attr in find_nodes(body, tirx.AttrStmt)):
         raise ValueError(f"a te.extern binds its own threads: use plain loops, or {_REMEDY}")
     return _launches(body, launch)
 
@@ -42,7 +42,7 @@ def _launches(body: Any, launch: Launch) -> Any:
         elif not isinstance(statement, tirx.For):
             # It may define a name, which the statements after it need.
             return sequence([*host, _alone(sequence(statements[n:]), launch)])
-        elif _find([statement.min, statement.extent], ir.TensorLoad) or not _is_parallel(statement):
+        elif _has_bounds_from_data(statement) or not _is_parallel(statement):
             host.append(_alone(statement, launch))
         elif statement.kind == tirx.ForKind.PARALLEL:
             host.append(_shared_out(statement, launch))
@@ -70,7 +70,7 @@ def _shared_out(loop: Any, launch: Launch) -> Any:
 
 
 def _in_thread(statement: Any) -> Any:
-    if any(map(_allocates_memory, _find(statement, tirx.AllocBuffer))):
+    if any(map(_allocates_memory, find_nodes(statement, tirx.AllocBuffer))):
         raise ValueError(
             "a te.extern allocates global memory where a GPU thread would have to: "
             "allocate it first, or give it the scope 'local'"
@@ -86,12 +86,10 @@ def _allocates_memory(statement: Any) -> bool:
     return isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global"
 
 
+def _has_bounds_from_data(loop: Any) -> bool:
+    return bool(find_nodes([loop.min, loop.extent], ir.TensorLoad))
+
+
 def _is_parallel(loop: Any) -> bool:
     """Whether this loop is, or one inside it."""
-    return any(inner.kind == tirx.ForKind.PARALLEL for inner in _find(loop, tirx.For))
-
-
-def _find(node: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(node, (kind, found.append))
-    return found
+    return any(inner.kind == tirx.ForKind.PARALLEL for inner in find_nodes(loop, tirx.For))

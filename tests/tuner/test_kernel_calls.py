@@ -8,7 +8,7 @@ import pytest
 import torch
 import tvm
 from tuning_helpers import assert_multiplies, normal, product
-from tvm import te
+from tvm import te, topi
 
 import tuner
 from tuner import buffers
@@ -223,3 +223,17 @@ def test_a_bfloat16_array_of_jax():
     jnp = pytest.importorskip("jax.numpy")
     x = te.placeholder((3,), "bfloat16")
     assert tuner.compile([x], [x + x])(jnp.arange(3, dtype="bfloat16"))[0].tolist() == [0, 2, 4]
+
+
+def test_the_bare_function_checks_each_of_many_arguments():
+    rows = te.var("rows")
+    inputs = [te.placeholder((rows, 2), name=f"x{n}") for n in range(40)]
+    kernel = tuner.compile(inputs, [topi.concatenate(inputs, 1)])
+    arrays, out = list(np.random.rand(40, 3, 2).astype("float32")), np.empty((3, 80), "float32")
+    kernel.function(*arrays, out)
+    np.testing.assert_array_equal(out, np.concatenate(arrays, 1))
+    assert kernel.source().count("_checks") > 10
+    wrong = [np.ones((4, 2), "float32"), np.ones((3, 2)), np.ones((2, 3), "float32").T, None]
+    for position, array in zip((39, 20, 1, 33), wrong, strict=True):
+        with pytest.raises((TypeError, ValueError), match=f"argument #{position}"):
+            kernel.function(*arrays[:position], array, *arrays[position + 1 :], out)
