@@ -17,6 +17,9 @@ from adjoint.ir.index import row_major
 from adjoint.ir.reducers import Reducer
 from adjoint.ir.stage import Stage
 
+PRODUCT_TYPE = "float64"
+"""It holds a product that overflows or underflows float32 where its gradient does not."""
+
 
 def local_result(
     graph: Graph, stage: Stage, component: int, head: Cotangent
@@ -90,30 +93,34 @@ def _is_chosen(graph: Graph, stage: Stage, reducer: Reducer, keeps_left: Expr) -
 
 def _other_factors(graph: Graph, stage: Stage, dtype: str) -> Expr:
     def choose(x: Expr, number: int, then: Any, otherwise: Any) -> Expr:
-        then = then if isinstance(then, Expr) else const(then, dtype)
+        then = then if isinstance(then, Expr) else const(then, PRODUCT_TYPE)
         return select(eq(x, number), then, otherwise)
 
-    x = build.cast(stage.values[0], dtype)
-    left, right = reducers.operands([dtype] * 4)
-    results = left[0] * right[0], *(a + b for a, b in zip(left[1:], right[1:], strict=True))
-    reducer = Reducer(results, tuple(const(identity, dtype) for identity in (1, 0, 0, 0)))
-    values = [choose(x, 0, 1, x), *(choose(x, 0, power, 0) for power in (1, x, x * x))]
-    summaries = _reduce_again(graph, stage, "factors", reducer, values)
-    whole = build.cast(stage.outputs[0][stage.axes], dtype)
-    others: Expr = product_of_others(x, whole, summaries, choose)
-    return others
+    x = build.cast(stage.values[0], PRODUCT_TYPE)
+    summaries = [
+        _reduce_again(graph, stage, "factors", reducers.simple(kind, PRODUCT_TYPE), [value])[0]
+        for kind, value in factor_summaries(x, choose)
+    ]
+    return build.cast(product_of_others(x, summaries, choose), dtype)
 
 
-def product_of_others(
-    x: Any, whole: Any, summaries: Sequence[Any], choose: Callable[..., Any]
-) -> Any:
-    """The product `whole` without its factor `x`, in constant time and even if `x` is zero.
+def factor_summaries(x: Any, choose: Callable[..., Any]) -> list[tuple[str, Any]]:
+    """What to reduce, and how: the product of all the factors and of the nonzero ones, and the
+    count, sum and sum of squares of those that are zero.
 
-    `summaries` are the product of the nonzero factors, and the count, sum and sum of squares of
-    those that are zero. The sums vanish but their derivatives do not: with them, this is right
-    when differentiated twice more. `choose(x, n, a, b)` is a where x == n, else b.
+    `choose(x, n, a, b)` is a where x == n, else b.
     """
-    nonzero, zeros, first, second = summaries
+    sums = [("sum", choose(x, 0, power, 0)) for power in (1, x, x * x)]
+    return [("prod", x), ("prod", choose(x, 0, 1, x)), *sums]
+
+
+def product_of_others(x: Any, summaries: Sequence[Any], choose: Callable[..., Any]) -> Any:
+    """The product without its factor `x`, in constant time and even if `x` is zero.
+
+    The sums of the zeros vanish but their derivatives do not: with them, this is right when
+    differentiated twice more.
+    """
+    whole, nonzero, zeros, first, second = summaries
     one_other = first - x
     two_others = (one_other * one_other - (second - x * x)) / 2
     other_zeros = choose(zeros, 1, 1, choose(zeros, 2, one_other, choose(zeros, 3, two_others, 0)))

@@ -8,7 +8,7 @@ from typing import Any
 from tvm import te, topi
 
 from adjoint.ir.expr import is_float
-from adjoint.reductions import product_of_others
+from adjoint.reductions import PRODUCT_TYPE, factor_summaries, product_of_others
 from adjoint.registry import register_gradient
 from adjoint.rules.options import recover_options
 
@@ -77,7 +77,7 @@ class _Scatter:
         if mode == "add":
             return self._each("gradient", lambda value, at, order: head(*at))
         if mode == "mul":
-            return self._product_gradients(output, head)
+            return self._product_gradients(head)
         winner = self._winners(mode, output)
         zero = te.const(0, head.dtype)
         return self._each(
@@ -111,21 +111,24 @@ class _Scatter:
             lambda value, at, order: te.if_then_else(value == output(*at), order, never),
         )
 
-    def _product_gradients(self, output: te.Tensor, head: te.Tensor) -> tuple[Any, Any]:
+    def _product_gradients(self, head: te.Tensor) -> tuple[Any, Any]:
         def choose(x: Any, number: int, then: Any, otherwise: Any) -> Any:
             typed = (te.const(v, x.ty) if isinstance(v, int) else v for v in (then, otherwise))
             return te.if_then_else(x == number, *typed)
 
-        summaries = [
-            self._fold("mul", lambda x, *_: choose(x, 0, 1, x)),
-            self._fold("add", lambda x, *_: choose(x, 0, 1, 0)),
-            self._fold("add", lambda x, *_: choose(x, 0, x, 0)),
-            self._fold("add", lambda x, *_: choose(x, 0, x * x, 0)),
-        ]
+        def summarised(n: int, kind: str) -> te.Tensor:
+            mode = "mul" if kind == "prod" else "add"
+            return self._fold(mode, lambda x, *_: factor_summaries(wide(x), choose)[n][1])
+
+        def wide(x: Any) -> Any:
+            return x.astype(PRODUCT_TYPE)
+
+        kinds = [kind for kind, _ in factor_summaries(te.const(1, PRODUCT_TYPE), choose)]
+        summaries = [summarised(n, kind) for n, kind in enumerate(kinds)]
 
         def gradient(x: Any, at: Sequence[Any], order: Any) -> Any:
-            others = product_of_others(x, output(*at), [t(*at) for t in summaries], choose)
-            return head(*at) * others
+            others = product_of_others(wide(x), [t(*at) for t in summaries], choose)
+            return head(*at) * others.astype(head.dtype)
 
         return self._each("gradient", gradient)
 

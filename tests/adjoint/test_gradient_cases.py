@@ -122,6 +122,19 @@ def test_a_users_own_test_for_zero_is_an_ordinary_branch():
     assert_array_equal(gradients(entropy, floats(0, 1))[0], [0, 1])
 
 
+@pytest.mark.parametrize("x", [(1e-30, 1e-30, 1e10), (1e30, 1e15, 1e15)])
+@pytest.mark.parametrize("scattered", [False, True])
+def test_a_product_may_leave_float32_where_its_gradient_does_not(x, scattered):
+    def by_scatter(x):
+        first = topi.full((1, 3), "int32", 0)
+        return topi.scatter_nd(topi.full((1,), "float32", 1.0), first, x, "mul")
+
+    x = np.array(x, "float32")
+    with np.errstate(over="ignore"):
+        expected = (x.prod(dtype="float64") / x).astype("float32")
+    assert_allclose(gradients(by_scatter if scattered else topi.prod, x)[0], expected, rtol=1e-6)
+
+
 def test_power_at_base_zero():
     da, db = gradients(topi.power, floats(0, 3, 0), floats(2, 2, 0))
     assert_allclose(da, [0, 6, 0])
