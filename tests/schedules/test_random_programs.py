@@ -3,6 +3,7 @@
 Each element is judged alone, against the NumPy twin in float64.
 """
 
+import functools
 import os
 import random
 
@@ -32,14 +33,18 @@ def assert_each_within_rounding(ours, program, dtype):
     """An element may be as far off as some rounding of each stage would move it."""
     epsilon, rng = float(ml_dtypes.finfo(numpy_dtype(dtype)).eps), np.random.default_rng(0)
     exact = program.reference(*program.arrays)
+    largest = np.finfo(np.promote_types(numpy_dtype(dtype), "float32")).max
 
-    def disturbed(array):
+    def disturbed(array, alike):
+        # Equal elements round alike, so their errors may add up instead of averaging out.
+        noise = rng.uniform(-4 * epsilon, 4 * epsilon, () if alike else array.shape)
         # Sums within a stage may cancel, so its error is not only relative.
-        noise = rng.uniform(-4 * epsilon, 4 * epsilon, array.shape)
-        return array + noise * (np.abs(array) + (array != 0))
+        moved = array + noise * (np.abs(array) + (array != 0))
+        return np.where(np.abs(moved) > largest, moved * np.inf, moved)
 
     with np.errstate(all="ignore"):
-        others = [program.reference(*program.arrays, each=disturbed) for _ in range(_NEIGHBOURS)]
+        ways = [functools.partial(disturbed, alike=n % 3 == 0) for n in range(_NEIGHBOURS)]
+        others = [program.reference(*program.arrays, each=way) for way in ways]
         slack = 4 * np.max(np.abs(np.array(others) - exact), 0) + 16 * epsilon * np.abs(exact)
         ours, stored = ours.astype("f8"), ours.dtype
         wrong = (np.abs(ours - exact) > slack + epsilon) | (np.isnan(ours) & np.isfinite(slack))
