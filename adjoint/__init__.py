@@ -1,13 +1,13 @@
 """Reverse-mode differentiation of TVM tensor expressions: TE in, TE out."""
 
-from adjoint import rules as rules
 from adjoint.api import DiffBuildingBlock, Jacobian, differentiate
-from adjoint.checking import GradientMismatchError, GradientReport, check_gradients
+from adjoint.checking.differences import GradientMismatchError, GradientReport, check_gradients
 from adjoint.errors import NotDifferentiableError
 from adjoint.operators import collapse_sum_like, or_zero, stop_gradient
 from adjoint.printing import equations
-from adjoint.registry import register_gradient
 from adjoint.result import DifferentiationResult
+from adjoint.rules import cumulative, scatter  # noqa: F401  (importing them registers their rules)
+from adjoint.rules.registry import register_gradient
 
 __all__ = [
     "DiffBuildingBlock",

@@ -8,7 +8,7 @@ from adjoint.arguments import as_list, common_prefix, one_tensor, tensor_list
 from adjoint.graph import Graph
 from adjoint.ir.expr import is_float
 from adjoint.result import DifferentiationResult
-from adjoint.reverse import EdgeRule, Override, ReversePass
+from adjoint.reverse.graph_pass import EdgeRule, Override, ReversePass
 
 
 def differentiate(

@@ -10,9 +10,9 @@ from adjoint.gather import Names
 from adjoint.gather.coverage import never_empty
 from adjoint.ir import build
 from adjoint.ir.expr import Expr, Tensor, const
-from adjoint.ir.from_te import Importer, producers_first
-from adjoint.ir.stage import Opaque, Stage
-from adjoint.ir.to_te import Exporter
+from adjoint.ir.stage import Node, Nodes, Stage, equations_in
+from adjoint.ir.tvm.from_te import Importer, producers_first
+from adjoint.ir.tvm.to_te import Exporter
 
 _GATE_TAG = "adjoint.gate"
 
@@ -26,7 +26,7 @@ class Graph:
     def __init__(self, given: Iterable[te.Tensor] = ()) -> None:
         self.importer = Importer(keep_guards=True, scalars=True)
         self.exporter = Exporter(self.importer)
-        self._stages: dict[Tensor, Stage | Opaque] = {}
+        self._stages: dict[Tensor, Node] = {}
         self._states: set[Tensor] = set()
         self._tags: dict[Tensor, str] = {}
         self._reliable = {tensor: tensor for tensor in map(self.tensor, given)}
@@ -37,7 +37,7 @@ class Graph:
             self._tags[imported] = str(tensor.op.tag)
         return imported
 
-    def producer(self, tensor: Tensor) -> Stage | Opaque:
+    def producer(self, tensor: Tensor) -> Node:
         """What computes `tensor`, which is no placeholder."""
         if tensor not in self._stages:
             for stage in self.importer.stages(self.importer.te_tensors[tensor].op):
@@ -45,7 +45,12 @@ class Graph:
                 self._states.update(t for t in stage.outputs if t not in self.importer.te_tensors)
         return self._stages[tensor]
 
-    def stages(self, op: Any) -> list[Stage | Opaque]:
+    def equation(self, tensor: Tensor) -> Stage:
+        """What computes `tensor`, which is neither a placeholder nor opaque."""
+        (stage,) = equations_in([self.producer(tensor)])
+        return stage
+
+    def stages(self, op: Any) -> Nodes:
         """The stages of one of the caller's operations, producers first."""
         if isinstance(op, te.PlaceholderOp):
             return []
@@ -53,9 +58,7 @@ class Graph:
         first = [self._stages[t] for stage in last for t in stage.inputs if self.is_state(t)]
         return list(dict.fromkeys(first + last))
 
-    def stages_behind(
-        self, outputs: Iterable[te.Tensor], given: Iterable[te.Tensor] = ()
-    ) -> list[Stage | Opaque]:
+    def stages_behind(self, outputs: Iterable[te.Tensor], given: Iterable[te.Tensor] = ()) -> Nodes:
         return [stage for op in producers_first(outputs, given) for stage in self.stages(op)]
 
     def is_state(self, tensor: Tensor) -> bool:
@@ -106,8 +109,7 @@ class Graph:
             if stack[-1] in exported:
                 stack.pop()
                 continue
-            stage = self._stages[stack[-1]]
-            assert isinstance(stage, Stage)
+            stage = self.equation(stack[-1])
             stage = stage.reading({t: self.reliable(t) for t in stage.inputs if t in exported})
             if missing := [source for source in stage.inputs if source not in exported]:
                 stack += missing
@@ -145,14 +147,12 @@ class Graph:
             return False
         if body.init or not (isinstance(body.condition, tirx.IntImm) and body.condition.value):
             return True
-        stage = self.stages(op)[0]
-        assert isinstance(stage, Stage)
+        stage = next(equations_in(self.stages(op)))
         return not never_empty(stage.where, stage.axes, stage.reduce_axes)
 
     def _add_reliable_copies(self, op: Any) -> None:
         copies: dict[Tensor, Tensor] = {}
-        for stage in self.stages(op):
-            assert isinstance(stage, Stage)
+        for stage in equations_in(self.stages(op)):
             outputs = tuple(replace(tensor) for tensor in stage.outputs)
             self.add_like(replace(stage.reading(copies), outputs=outputs), stage, copies)
         for original, copy in copies.items():

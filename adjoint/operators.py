@@ -8,8 +8,7 @@ from adjoint.arguments import one_tensor
 from adjoint.cotangent import accumulator
 from adjoint.graph import Graph
 from adjoint.ir.expr import is_float
-from adjoint.ir.from_te import Importer
-from adjoint.ir.stage import Stage
+from adjoint.ir.tvm.from_te import Importer
 
 STOP_TAG = "adjoint.stop_gradient"
 
@@ -18,8 +17,7 @@ def stop_gradient(tensor: te.Tensor) -> te.Tensor:
     """The same values, through which no gradient flows."""
     graph = Graph(given=[one_tensor(tensor, "stop_gradient")])
     source = graph.tensor(tensor)
-    copy = graph.producer(graph.copy(f"{source.name}_stopped", source, source.dtype))
-    assert isinstance(copy, Stage)
+    copy = graph.equation(graph.copy(f"{source.name}_stopped", source, source.dtype))
     return graph.exporter.stage(copy, STOP_TAG)[0]
 
 

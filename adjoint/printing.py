@@ -7,8 +7,8 @@ from tvm import te
 
 from adjoint.arguments import tensor_list
 from adjoint.ir.expr import Tensor
-from adjoint.ir.from_te import Importer, producers_first
-from adjoint.ir.text import format_stage
+from adjoint.ir.text import format_node
+from adjoint.ir.tvm.from_te import Importer, producers_first
 
 
 def equations(tensors: te.Tensor | Sequence[te.Tensor], given: Sequence[te.Tensor] = ()) -> str:
@@ -41,7 +41,7 @@ def equations(tensors: te.Tensor | Sequence[te.Tensor], given: Sequence[te.Tenso
         for n in range(op.num_outputs):
             declare(op.output(n))
         for stage in importer.stages(op):
-            first, *rest = format_stage(stage).split("\n")
+            first, *rest = format_node(stage).split("\n")
             lines += [f"{first}  # {', '.join(map(_type, stage.outputs))}", *rest]
     return "\n".join(lines)
 

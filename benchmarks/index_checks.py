@@ -8,9 +8,9 @@ import cases
 import reference
 
 from schedules import Machine, Program
-from tuner import timing
-from tuner.compiler import kernel_for
-from tuner.history import Choice
+from tuner.building.compiler import kernel_for
+from tuner.log.history import Choice
+from tuner.workers import timing
 
 
 def main() -> None:

@@ -12,12 +12,12 @@ from results import Row
 from sides import median_seconds
 from tvm import s_tir, te, tirx
 
-from adjoint.ir.stage import Stage
+from adjoint.ir.stage import equations_in
 from schedules import Machine, Program
 from schedules.work import Sizes
-from tuner import hardware
+from tuner.checking.place import Place
 from tuner.host.hooks import hooked
-from tuner.place import Place
+from tuner.runtime import hardware
 
 _BLOCK = 1024
 
@@ -30,7 +30,7 @@ def describe(case: Case) -> Row:
     """
     machine, sizes = Machine.of(case.target), Sizes()
     inputs, output = case.forward()
-    stages = [s for s in Program.from_te(inputs, [output]).stages if isinstance(s, Stage)]
+    stages = equations_in(Program.from_te(inputs, [output]).stages)
     terms = sum(sizes.points(s.axes + s.reduce_axes) for s in stages if s.reducer)
     step = Program.from_te(*case.step())
     read, written = (sum(map(sizes.bytes, tensors)) for tensors in (step.inputs, step.outputs))

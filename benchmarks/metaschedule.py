@@ -23,8 +23,8 @@ from tvm import te
 import tuner
 from schedules import Machine
 from schedules.resources import available_cores
-from tuner import timing
-from tuner.benchmark import sample_inputs
+from tuner.cli.bench import sample_inputs
+from tuner.workers import timing
 
 MACHINE = Machine.of("llvm")
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from tvm import te
 
 import tuner
-from tuner import logfile
+from tuner.log import logfile
 
 
 def best_of_five(run: Callable[[], object], number: int = 1) -> float:

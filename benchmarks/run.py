@@ -23,8 +23,8 @@ from results import OURS, PEERS, Measurement, Results
 
 import tuner
 from schedules import Machine
-from tuner import hardware
-from tuner.records import KernelRecord
+from tuner.log.records import KernelRecord
+from tuner.runtime import hardware
 
 MAX_TRIALS = 256
 

@@ -18,10 +18,10 @@ from scipy.stats import spearmanr
 
 import tuner
 from schedules.task import Config
-from tuner.model import CostModel, Group
-from tuner.records import canonical
-from tuner.search import KernelSearch
-from tuner.training import logged_groups
+from tuner.log.records import canonical
+from tuner.search.evolution import KernelSearch
+from tuner.search.learned_model import CostModel, Group
+from tuner.search.train_model import logged_groups
 
 SEEDS = range(5)
 BATCH = 6

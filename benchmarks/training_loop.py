@@ -14,7 +14,7 @@ from torch_forms import FORMS, Form
 from tvm import te
 
 import tuner
-from tuner.examples import l1_distance
+from tuner.cli.examples import l1_distance
 
 BATCH, FEATURES, CENTRES = 256, 128, 256
 _ROUNDS = 3

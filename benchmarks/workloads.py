@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvm import te, tirx, topi
 
 import tuner
-from tuner.examples import conv3x3, l1_distance, layer_norm, matmul
+from tuner.cli.examples import conv3x3, l1_distance, layer_norm, matmul
 
 Shape = tuple[int, ...]
 

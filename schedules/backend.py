@@ -1,7 +1,5 @@
 """What a kind of target supplies to a plan."""
 
-from __future__ import annotations
-
 import importlib
 import random
 from collections.abc import Callable, Mapping, Sequence

@@ -4,7 +4,10 @@ import dataclasses
 import hashlib
 from typing import Any
 
+import tvm_ffi
+
 from adjoint.ir.expr import Expr, Tensor, walk
+from adjoint.ir.stage import Opaque
 
 
 def fingerprint(structure: Any) -> str:
@@ -25,6 +28,9 @@ def fingerprint(structure: Any) -> str:
                     define(expr, (expr.op, expr.dtype, encode(expr.value), encode(expr.args)))
         if isinstance(item, Tensor | Expr):
             return f"#{numbers[item]}"
+        if isinstance(item, Opaque):
+            body = tvm_ffi.structural_hash(item.op, map_free_vars=True)
+            return encode([item.outputs, item.inputs, body])
         if dataclasses.is_dataclass(item):
             return [encode(getattr(item, field.name)) for field in dataclasses.fields(item)]
         return [encode(part) for part in item] if isinstance(item, list | tuple) else item

@@ -13,7 +13,8 @@ from typing import Any
 import tvm
 from tvm.target import codegen
 
-from schedules.cuda.devices import architectures
+from adjoint.ir.tvm import private
+from schedules.gpus import architectures
 from schedules.resources import available_cores
 
 _TYPICAL_CACHES = {1: 32 * 2**10, 2: 512 * 2**10}
@@ -90,7 +91,7 @@ def emitted_features(features: Iterable[str]) -> tuple[str, ...]:
 
 @functools.cache
 def absent_features() -> frozenset[str]:
-    features = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    features = private.function("host_features")()
     absent = {str(name) for name, present in features.items() if not present}
     info = Path("/proc/cpuinfo")
     return frozenset(absent | absent_on_arm(info.read_text() if info.exists() else ""))

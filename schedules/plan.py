@@ -1,7 +1,5 @@
 """A plan: a program cut into tasks for one machine, under one choice of fusion knobs."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,16 +9,20 @@ import tvm
 from tvm import s_tir
 
 from adjoint.ir.expr import Tensor
-from adjoint.ir.stage import Opaque, Stage
+from adjoint.ir.stage import (
+    Opaque,
+    equations_in,
+)
 from schedules.backend import OpaqueTask, backend_for
-from schedules.checking import data_checks, size_checks
 from schedules.code.function import FunctionBuilder
 from schedules.code.statements import Allocate, Block
 from schedules.code.storage import peak_bytes
+from schedules.frontend.index_checks import data_checks, size_checks
+from schedules.frontend.program import Program
+from schedules.fusion.greedy import each
 from schedules.fusion.groups import Group
 from schedules.fusion.pipeline import KNOBS, fuse
 from schedules.machine import Machine
-from schedules.program import Program
 from schedules.task import Config, ConfigError, Task
 from schedules.work import Sizes
 
@@ -53,21 +55,17 @@ class Plan:
         self.tasks = self._tasks(replace(program, outputs=(*program.outputs, *checked)))
 
     def _tasks(self, program: Program) -> list[Task]:
-        steps: list[Group | Opaque] = []
-        for step in fuse(program, self.fusion, self._sizes, self._backend.workers(self.machine)):
-            steps += (
-                [step]
-                if isinstance(step, Opaque)
-                else self._backend.regroup(step, self.machine, self._sizes)
-            )
+        backend, machine, sizes = self._backend, self.machine, self._sizes
+        steps = fuse(program, self.fusion, sizes, backend.workers(machine))
+        steps = each(steps, Group, lambda group: backend.regroup(group, machine, sizes))
         needed = set(program.outputs).union(*(step.inputs for step in steps))
-        return [self._task(step, needed, self._sizes) for step in steps]
+        return [self._task(step, needed) for step in steps]
 
-    def _task(self, step: Group | Opaque, needed: set[Tensor], sizes: Sizes) -> Task:
+    def _task(self, step: Any, needed: set[Tensor]) -> Task:
         if isinstance(step, Opaque):
             return OpaqueTask(step)
         outputs = tuple(tensor for tensor in step.outputs if tensor in needed)
-        return self._backend.task(step, outputs, self.machine, sizes)
+        return self._backend.task(step, outputs, self.machine, self._sizes)
 
     @functools.cached_property
     def fusion_knobs(self) -> dict[str, tuple[Any, ...]]:
@@ -127,7 +125,7 @@ class Plan:
 def _numbers(program: Program, given: Mapping[str, int]) -> Sizes:
     """Sizes left open are assumed large enough to need threads: the kernel serves those too."""
     known = {program.sizes[name]: n for name, n in given.items()}
-    spaces = [s.axes + s.reduce_axes for s in program.stages if isinstance(s, Stage)]
+    spaces = [s.axes + s.reduce_axes for s in equations_in(program.stages)]
     for assumed in (4**n for n in range(3, 11)):
         sizes = Sizes(known, assumed)
         if len(known) == len(program.sizes) or sum(map(sizes.points, spaces)) >= _TYPICAL_POINTS:

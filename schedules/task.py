@@ -1,7 +1,5 @@
 """A task is one kernel of a plan: the unit that has knobs, and that is timed on its own."""
 
-from __future__ import annotations
-
 import abc
 import random
 from typing import Any

@@ -7,7 +7,7 @@ import pytest
 import schedules
 import tuner
 from benchmarks.workloads import WORKLOADS
-from tuner.records import StepRecord
+from tuner.log.records import StepRecord
 
 LOGS = Path(__file__).parent.parent / "logs"
 

@@ -13,17 +13,16 @@ if TYPE_CHECKING:
     from tuner import buffers as buffers
     from tuner import pytorch as pytorch
     from tuner import relax as relax
-    from tuner.compiler import compile
-    from tuner.exports import export
-    from tuner.kernel import Kernel
-    from tuner.logfile import read_log
-    from tuner.plots import plot
-    from tuner.report import show
-    from tuner.saved import load
-    from tuner.session import tune
-    from tuner.steps import training_step
-    from tuner.summaries import summarize
-    from tuner.training import train_model
+    from tuner.autograd.training_step import training_step
+    from tuner.building.compiler import compile
+    from tuner.log.logfile import read_log
+    from tuner.reports.exports import export
+    from tuner.reports.plots import plot
+    from tuner.reports.summaries import summarize
+    from tuner.reports.tables import show
+    from tuner.runtime.kernel import Kernel, load
+    from tuner.search.train_model import train_model
+    from tuner.search.tune import tune
 
 __all__ = [
     "HardwareError",
@@ -44,17 +43,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Kernel": "kernel",
-    "compile": "compiler",
-    "export": "exports",
-    "load": "saved",
-    "plot": "plots",
-    "read_log": "logfile",
-    "show": "report",
-    "summarize": "summaries",
-    "train_model": "training",
-    "training_step": "steps",
-    "tune": "session",
+    "Kernel": "runtime.kernel",
+    "compile": "building.compiler",
+    "export": "reports.exports",
+    "load": "runtime.kernel",
+    "plot": "reports.plots",
+    "read_log": "log.logfile",
+    "show": "reports.tables",
+    "summarize": "reports.summaries",
+    "train_model": "search.train_model",
+    "training_step": "autograd.training_step",
+    "tune": "search.tune",
 }
 
 

@@ -1,5 +1,5 @@
 import sys
 
-from tuner.cli import main
+from tuner.cli.commands import main
 
 sys.exit(main())

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from schedules.resources import available_bytes
-from tuner.host import scratch
+from tuner.host import private_torch, scratch
 
 SMALLEST_POOLED = 1 << 16
 MAX_IDLE_BYTES = min(1 << 30, available_bytes() // 8)
@@ -40,7 +40,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 def empty_tensor(torch: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     """Like torch.empty. The memory is PyTorch's own, as no other can be resized."""
     size = math.prod(shape) * dtype.itemsize
-    storage = _take_storage(torch, size)
+    storage = _take_storage(size)
     if storage is None:
         storage = torch.UntypedStorage(size)
         _ask_for_huge_pages(storage.data_ptr(), size)
@@ -50,14 +50,14 @@ def empty_tensor(torch: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     return tensor
 
 
-def _take_storage(torch: Any, size: int) -> Any:
+def _take_storage(size: int) -> Any:
     """One that nothing else refers to, in C++ or in Python, and that is as it was made."""
     for key in reversed(list(_storages)):
         known, storage = _storages.get(key, (0, None))
-        is_idle = known == size and torch._C._storage_Use_Count(storage._cdata) == 1
-        if is_idle and _storages.pop(key, None) and sys.getrefcount(storage) <= 2:
+        is_idle = known == size and private_torch.holders(storage) == 1
+        if is_idle and _storages.pop(key, None) is not None and sys.getrefcount(storage) <= 2:
             # Another thread may have taken it, used it and put it back since the first look.
-            is_idle = torch._C._storage_Use_Count(storage._cdata) == 1 and not storage.is_shared()
+            is_idle = private_torch.holders(storage) == 1 and not storage.is_shared()
             if is_idle and storage.nbytes() == size and storage.resizable():
                 return storage
     return None

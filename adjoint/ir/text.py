@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from adjoint.ir import index
 from adjoint.ir.expr import TRUE, Expr, is_float, numpy_dtype, walk
-from adjoint.ir.sharing import repeated
-from adjoint.ir.stage import Opaque, Stage
+from adjoint.ir.lets import repeated
+from adjoint.ir.stage import Node
 
 _ATOM, _SIGN, _PRODUCT, _SUM, _COMPARISON, _AND, _OR = range(7, 0, -1)
 _INFIX = {
@@ -95,9 +95,9 @@ def _format(expr: Expr, texts: Texts) -> tuple[str, int]:
     return f"{name}({', '.join(map(operand, expr.args))})", _ATOM
 
 
-def format_stage(stage: Stage | Opaque) -> str:
-    if isinstance(stage, Opaque):
-        outputs, inputs = (", ".join(t.name for t in ts) for ts in (stage.outputs, stage.inputs))
+def format_node(node: Node) -> str:
+    if not (stage := node.equation):
+        outputs, inputs = (", ".join(t.name for t in ts) for ts in (node.outputs, node.inputs))
         return f"{outputs} = opaque({inputs})"
     left = ", ".join(format_expr(tensor[stage.axes]) for tensor in stage.outputs)
     (where, *values), definitions = _format_together(stage.exprs)

@@ -1,5 +1,1 @@
-"""Gradient rules for topi's opaque operators. Importing this package registers them."""
-
-from adjoint.rules import cumulative, scatter
-
-__all__ = ["cumulative", "scatter"]
+"""The derivatives of scalar functions, reductions and opaque operators."""

@@ -8,8 +8,8 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from adjoint.cotangent import accumulator
-from adjoint.registry import register_gradient
 from adjoint.rules.options import recover_options
+from adjoint.rules.registry import register_gradient
 
 _RECURRENCE = "adjoint_recurrence"
 

@@ -8,9 +8,9 @@ from typing import Any
 from tvm import te, topi
 
 from adjoint.ir.expr import is_float
-from adjoint.reductions import PRODUCT_TYPE, factor_summaries, product_of_others
-from adjoint.registry import register_gradient
 from adjoint.rules.options import recover_options
+from adjoint.rules.reductions import PRODUCT_TYPE, factor_summaries, product_of_others
+from adjoint.rules.registry import register_gradient
 
 _MODES = ("update", "add", "mul", "min", "max")
 

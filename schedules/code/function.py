@@ -1,7 +1,5 @@
 """Loop programs to a PrimFunc, and the `s_tir.Schedule` that maps its grids onto threads."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +25,7 @@ from schedules.code.statements import (
 )
 from schedules.code.storage import Slot, assign_slots
 from schedules.code.values import ValueEmitter, convert, storage_dtype, vector_type
-from schedules.nest import element_count
+from schedules.nests.nest import element_count
 
 
 class FunctionBuilder:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from adjoint.ir import build
 from adjoint.ir.expr import TRUE, Expr, Tensor, axis, const, node, walk
 from adjoint.ir.stage import Opaque
-from schedules.nest import offset
+from schedules.nests.nest import offset
 
 LANE = "lane"
 REGISTER = "register"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from adjoint.ir import build
 from adjoint.ir.expr import Expr, Tensor, numpy_dtype
 from schedules.code.statements import Allocate, Block, Grid, touched
-from schedules.nest import element_count
+from schedules.nests.nest import element_count
 from schedules.work import Sizes
 
 

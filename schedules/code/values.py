@@ -1,15 +1,14 @@
 """Expressions to TIR values, scalar or vector."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from tvm import tirx
 
-from adjoint.ir import build, index, to_tir
+from adjoint.ir import build, index
 from adjoint.ir.expr import INDEX, TRUE, Expr, Tensor, const, is_float, node, numpy_dtype, walk
+from adjoint.ir.tvm import to_tir
 from schedules.code.buffers import allocation, declare_buffer
 from schedules.code.statements import lane_of
 
@@ -51,9 +50,6 @@ def convert(value: Any, dtype: str) -> Any:
 class ValueEmitter:
     """Emits scalar code. A target's subclass adds its memory accesses and its intrinsics."""
 
-    narrow_scalars = False
-    """Whether scalar indices use 32 bits where they fit, as vector ones always do."""
-
     def __init__(self) -> None:
         self.variables: dict[Expr, Any] = {}
         self.buffers: dict[Tensor, Any] = {}
@@ -88,14 +84,15 @@ class ValueEmitter:
         roots = build.transform(roots, self.expand)
         self._values = {}
         order = walk(roots)
-        uses = Counter(arg for expr in order for arg in expr.args) + Counter(roots * (1 + eager))
+        uses = Counter(arg for expr in order for arg in expr.args) + Counter(roots)
+        early = set(roots if eager else ())
         self.preload([expr for expr in order if expr.op == "load"])
         for expr in order:
             if expr not in self._values and (expr.tensors or is_float(expr.dtype)) and expr.args:
                 value = self._emit(expr)
                 # A product stays in line, where TVM can fuse it with the sum that takes it.
                 inline = expr.op == "mul" and not any(arg.op == "mul" for arg in expr.args)
-                shared = expr.op == "load" or (uses[expr] > 1 and not inline)
+                shared = expr.op == "load" or ((uses[expr] > 1 or expr in early) and not inline)
                 self._values[expr] = self.bind(value) if shared else value
         return roots
 
@@ -136,7 +133,7 @@ class ValueEmitter:
 
     def width(self, *exprs: Expr) -> str:
         """The integer type in which to compute with `exprs`."""
-        narrow = self.narrow_scalars or any(lane_of(expr) is not None for expr in exprs)
+        narrow = any(lane_of(expr) is not None for expr in exprs)
         fits = all(expr.lo >= -_INT32_LIMIT and expr.hi <= _INT32_LIMIT for expr in exprs)
         return "int32" if narrow and fits else INDEX
 

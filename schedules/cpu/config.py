@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from schedules.task import Config, ConfigError, positive
+
+T = TypeVar("T")
 
 PACKS = ("copy", "panel")
 """An operand may be copied with its padding, or also rearranged into the order of its use."""
@@ -22,6 +25,9 @@ class Tiling:
 
     def count(self, name: str) -> int:
         return dict(self.tile).get(name, 1)
+
+    def along_vector(self, values: Mapping[str, T], otherwise: T) -> T:
+        return values.get(self.vector, otherwise) if self.vector else otherwise
 
     def with_tile(self, counts: Mapping[str, int]) -> Tiling:
         tile = tuple(sorted((a, n) for a, n in (dict(self.tile) | dict(counts)).items() if n > 1))

@@ -1,14 +1,12 @@
 """What a config implies for one nest: where its copies are made and its results gathered."""
 
-from __future__ import annotations
-
 import functools
 import math
 
 from adjoint.ir.expr import Expr, Tensor
 from schedules.cpu.config import Blocking, Tiling
 from schedules.cpu.profile import Profile, lanes_for
-from schedules.operands import Operand
+from schedules.nests.operands import Operand
 
 
 class Placement:
@@ -20,7 +18,7 @@ class Placement:
         self.profile, self.tiling, self.blocking, self.fresh = profile, tiling, blocking, fresh
         self.blocks = dict(blocking.levels)
         self.extents = {a: min(self.blocks.get(a, n), n) for a, n in profile.extents.items()}
-        self.lanes = lanes_for(self.extents.get(tiling.vector or "", 1), profile.lanes)
+        self.lanes = lanes_for(tiling.along_vector(self.extents, 1), profile.lanes)
         counts = dict(tiling.tile)
         self.steps = {
             a: counts.get(a, 1) * (self.lanes if a == tiling.vector else 1) for a in self.extents
@@ -38,7 +36,7 @@ class Placement:
     def interleaved(self) -> int:
         """How many of the tile's vectors act as one, so that their long chains of steps overlap."""
         profile, vector, packs = self.profile, self.tiling.vector, dict(self.tiling.packs)
-        count = self.tiling.count(vector or "")
+        count = self.tiling.along_vector(dict(self.tiling.tile), 1)
         if count not in (2, 4) or vector not in profile.transcendental:
             return 1
         reads = [read for n, read in enumerate(profile.reads) if packs.get(n) != "panel"]

@@ -1,63 +1,24 @@
 """What the search, the cost model and the lowering all need to know about one nest."""
 
-from __future__ import annotations
-
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 
 from adjoint.ir import build, index
 from adjoint.ir.evaluate import evaluate
-from adjoint.ir.expr import INDEX, Expr, Tensor, const, is_float, numpy_dtype, walk
+from adjoint.ir.expr import INDEX, Expr, const, is_float, numpy_dtype, walk
 from schedules.cpu.config import Tiling
 from schedules.machine import Machine
-from schedules.nest import Nest, Write, offset
-from schedules.operands import Operand, must_be_finite, operands_of, without_zero_guard
+from schedules.nests.access import SCATTERED, Access
+from schedules.nests.nest import Nest, Write
+from schedules.nests.operands import Operand, operands_of
+from schedules.nests.shortcuts import droppable, without_zero_guard
 from schedules.work import LIBRARY_CALL, POLYNOMIAL, Sizes, op_cost
 
-SCATTERED = 1_000_003
-"""The stride that stands for an index read from data."""
-
 _LONG_SUM = 2**15
-
-
-@dataclass(frozen=True, eq=False)
-class Access:
-    """A read or write as strides in elements. Along `irregular` axes they are only typical."""
-
-    tensor: Tensor
-    strides: dict[str, int]
-    irregular: frozenset[str]
-    masked: frozenset[str]  # axes along which it may leave the tensor
-
-    @staticmethod
-    def of(access: Expr, axes: tuple[Expr, ...], sizes: Sizes) -> Access:
-        flat = offset(access)
-        used = [a for a in axes if a in flat.vars]
-        strides, irregular = {}, set()
-        for a in used:
-            stride = index.coefficient(flat, a)
-            if stride is None:
-                irregular.add(a.name)
-                stride = _typical_stride(flat, a, sizes)
-            strides[a.name] = stride
-        masked = frozenset(a.name for a in axes if a in build.in_bounds(access).vars)
-        return Access(access.value, strides, frozenset(irregular), masked)
-
-    def is_contiguous(self, name: str | None) -> bool:
-        return name is not None and self.strides.get(name) == 1 and name not in self.irregular
-
-
-def _typical_stride(flat: Expr, along: Expr, sizes: Sizes) -> int:
-    moving = index.linear((a, c) for a, c in index.terms(flat)[0].items() if along in a.vars)
-    if moving.tensors:
-        return SCATTERED
-    fixed = {v: const(0 if v.is_axis else sizes.of(v)) for v in moving.vars}
-    first, second = (build.substitute(moving, fixed | {along: const(n)}).value for n in (0, 1))
-    return int(second - first) or 1
 
 
 def _sample(var: Expr, sizes: Sizes) -> np.ndarray:
@@ -95,8 +56,8 @@ class Profile:
         self.lanes = natural_lanes(nest, machine)
         self.operands = operands_of(self.nest)
         self.elements = [operand.elements(sizes) for operand in self.operands]
-        self.reads = [Access.of(operand.read, nest.axes, sizes) for operand in self.operands]
-        self.writes = [Access.of(write.targets[0], nest.axes, sizes) for write in nest.writes]
+        self.reads = [Access(operand.read, nest.axes, sizes) for operand in self.operands]
+        self.writes = [Access(write.targets[0], nest.axes, sizes) for write in nest.writes]
         self.reduced = [self.names(nest.reduced(write)) for write in nest.writes]
         self.indexed = [self.names(write.indexed) for write in nest.writes]
         self.long_sums = [is_long_sum(nest, write) for write in nest.writes]
@@ -164,7 +125,7 @@ class Profile:
         return densities
 
     def tiled_axes(self, tiling: Tiling) -> frozenset[str]:
-        return frozenset(name for name, _ in tiling.tile) | {tiling.vector or ""}
+        return frozenset(filter(None, [tiling.vector, *dict(tiling.tile)]))
 
     def unmasked(self, tiling: Tiling) -> tuple[list[Expr], list[Operand]]:
         """The conditions left once packed operands hold zeros, and what must then be finite.
@@ -173,16 +134,12 @@ class Profile:
         """
         key = self.tiled_axes(tiling), tuple(n for n, _ in tiling.packs)
         if key not in self._unmasked:
-            kept, checked = [], list(self._always_checked)
             packed = [self.operands[n] for n in key[1] if self.operands[n].pads_with_zero]
-            for condition in build.conjuncts(self.nest.where):
-                zeros = [operand.expr for operand in packed if condition in operand.bounds]
-                needs = None
-                if zeros and self.names(condition.vars) & key[0]:
-                    needs = must_be_finite(self.nest, self.nest.values, zeros, self.sizes)
-                if needs is None:
-                    kept.append(condition)
-                else:
-                    checked += needs
+            conditions = build.conjuncts(self.nest.where)
+            tiled = (c for c in conditions if self.names(c.vars) & key[0])
+            zeros = {c: [operand.expr for operand in packed if c in operand.bounds] for c in tiled}
+            dropped = droppable(self.nest, zeros, self.sizes)
+            kept = [condition for condition in conditions if condition not in dropped]
+            checked = itertools.chain(self._always_checked, *dropped.values())
             self._unmasked[key] = kept, list(dict.fromkeys(checked))
         return self._unmasked[key]

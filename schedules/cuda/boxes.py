@@ -1,15 +1,13 @@
 """The shape of a tile in shared memory, and how a block's threads share the work of filling it."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from schedules.cuda.access import Access, Dimension
-from schedules.cuda.limits import ceil_div, round_up
+from schedules.cuda.gpu import ceil_div, round_up
+from schedules.cuda.tile_access import Dimension, TileAccess
 
 
 class Side(NamedTuple):
@@ -23,7 +21,7 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class Box:
-    access: Access
+    access: TileAccess
     sides: tuple[Side, ...]  # in the tensor's order
     strides: tuple[int, ...]
     elements: int
@@ -50,7 +48,7 @@ class Box:
 
 @functools.lru_cache(maxsize=4096)
 def box_of(
-    access: Access, spans: tuple[int, ...], whole: tuple[bool, ...], inner: int, threads: int
+    access: TileAccess, spans: tuple[int, ...], whole: tuple[bool, ...], inner: int, threads: int
 ) -> Box:
     """The tile over `spans` points of each axis; `whole` says where that is exactly the axis."""
     sides: list[Side] = []
@@ -88,7 +86,7 @@ def _window(dim: Dimension, n: int, spans: Sequence[int], whole: Sequence[bool])
 
 
 def padded_box(
-    access: Access, sides: Sequence[Side], innermost: int, unit: int, width: int, threads: int
+    access: TileAccess, sides: Sequence[Side], innermost: int, unit: int, width: int, threads: int
 ) -> Box:
     """Rows are an odd number of `unit`s apart, so that neighbours fall in different banks."""
     strides, stride = [0] * len(sides), 1

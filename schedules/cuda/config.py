@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from schedules.cuda.limits import EXPECTED
+from schedules.cuda.gpu import EXPECTED
 from schedules.cuda.profile import Profile
 from schedules.task import Config, ConfigError, positive
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from adjoint.ir import build, index
 from adjoint.ir.expr import Expr, axis
 from schedules.cuda.masks import without_zero_padding
-from schedules.nest import Nest, element_count
-from schedules.operands import without_zero_guard
+from schedules.nests.nest import Nest, element_count
+from schedules.nests.shortcuts import without_zero_guard
 from schedules.work import Sizes
 
 BATCH, ROW, COLUMN, DEPTH = range(4)

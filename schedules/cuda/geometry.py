@@ -1,18 +1,16 @@
 """What follows from a tiling, in plain numbers. The hardware model and the lowering share it."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from typing import NamedTuple
 
 from adjoint.ir.expr import numpy_dtype
-from schedules.cuda.access import Access
 from schedules.cuda.boxes import Box, box_of
 from schedules.cuda.config import AS_STORED, Tiling
-from schedules.cuda.limits import MOST_BLOCKS, WARP, ceil_div, round_up
+from schedules.cuda.gpu import MOST_BLOCKS, WARP, ceil_div, round_up
 from schedules.cuda.profile import Output, Part, Profile, product
-from schedules.extremes import meets_positions_in_order
+from schedules.cuda.tile_access import TileAccess
+from schedules.nests.extremes import meets_positions_in_order
 from schedules.task import ConfigError
 
 MOST_POINTS = 1024
@@ -109,7 +107,7 @@ class Geometry:
         levels = [list(axes) for _, axes in itertools.groupby(sorted(walked, key=rank), rank)]
         return levels, sum(level[0] in profile.rows for level in levels)
 
-    def _box(self, operand: Access, inner: int) -> Box:
+    def _box(self, operand: TileAccess, inner: int) -> Box:
         profile = self.profile
         spans = tuple(span if a in operand.axes else 1 for a, span in enumerate(self.spans))
         whole = tuple(

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from adjoint.ir import build
 from adjoint.ir.expr import Expr, Tensor, const, walk
-from schedules.nest import Nest
-from schedules.operands import must_be_finite, padded_read, without_zero_guard
+from schedules.nests.nest import Nest
+from schedules.nests.operands import padded_read
+from schedules.nests.shortcuts import droppable, without_zero_guard
 from schedules.work import Sizes
 
 
@@ -38,11 +39,8 @@ class Shortcuts:
         zeros = {c: [r for r in bounds if c in bounds[r]] for c in build.conjuncts(nest.where)}
         for a in nest.axes:
             zeros[a] = [r for r in bounds if (a, a.extent) in _indices_and_extents(r)]
-        skipped = {}
-        for mask, reads in zeros.items():
-            cofactors = must_be_finite(nest, nest.values, reads, sizes) if reads else None
-            if cofactors is not None and (redo or not cofactors):
-                skipped[mask] = bool(cofactors)
+        needs = droppable(nest, zeros, sizes)
+        skipped = {mask: bool(finite) for mask, finite in needs.items() if redo or not finite}
         return cls(exact, nest, skipped)
 
 

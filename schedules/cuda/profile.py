@@ -1,7 +1,5 @@
 """What there is to know about a kernel before any knob is set."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,12 +7,12 @@ from dataclasses import dataclass
 from adjoint.ir import build
 from adjoint.ir.evaluate import can_tabulate, tabulate
 from adjoint.ir.expr import Expr, Tensor, is_float, walk
-from schedules.cuda.access import Access
-from schedules.cuda.limits import Gpu
+from schedules.cuda.gpu import Gpu
 from schedules.cuda.masks import Shortcuts
 from schedules.cuda.regroup import all_axes
+from schedules.cuda.tile_access import TileAccess
 from schedules.fusion.groups import Group
-from schedules.nest import Nest, Write
+from schedules.nests.nest import Nest, Write
 from schedules.work import Sizes, op_cost
 
 SHORT_AXIS = 9
@@ -34,7 +32,7 @@ class Output:
     """One write. Axes go by their number in the kernel."""
 
     write: Write
-    access: Access
+    access: TileAccess
     kept: tuple[int, ...]  # those in its index
     reduced: tuple[int, ...]
     passed_on: bool  # to a later nest of the kernel
@@ -54,7 +52,7 @@ class Part:
 
     shortcuts: Shortcuts
     axes: tuple[int, ...]
-    reads: tuple[Access, ...]
+    reads: tuple[TileAccess, ...]
     outputs: tuple[Output, ...]
     work: Work
     logic: Work  # the part of it that compares and selects, at half the rate
@@ -127,9 +125,9 @@ class Profile:
             kept = self._numbers(write.indexed)
             reduced = tuple(a for a in axes if a not in kept) if write.reducer else ()
             uses = (any(t in users for t in write.tensors) for users in (later, needed))
-            access = Access(write.targets[0], self.axes, self.sizes)
+            access = TileAccess(write.targets[0], self.axes, self.sizes)
             outputs.append(Output(write, access, kept, reduced, *uses))
-        reads = tuple(Access(read, self.axes, self.sizes) for read in nest.reads)
+        reads = tuple(TileAccess(read, self.axes, self.sizes) for read in nest.reads)
         work, logic = (self._work(outputs, cost) for cost in (self._instructions, _logic))
         return Part(shortcuts, axes, reads, tuple(outputs), work, logic, self._phases(nest))
 

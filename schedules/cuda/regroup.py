@@ -4,18 +4,16 @@ Such nests all walk the same rows, and either the same columns or none. A block 
 so what one nest computes for a row or a point is in the right thread for the next.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from adjoint.ir.expr import Expr, axis
 from schedules.cuda.contraction import Contraction
-from schedules.cuda.limits import Gpu
+from schedules.cuda.gpu import Gpu
 from schedules.fusion.axes import coalesce
-from schedules.fusion.dag import Offer, merge_greedily
+from schedules.fusion.greedy import Offer, merge_greedily
 from schedules.fusion.groups import Group
 from schedules.machine import Machine
-from schedules.nest import Nest
+from schedules.nests.nest import Nest
 from schedules.work import Sizes
 
 _LONGEST_LONE_ROW = 2**15  # a longer one is shared out among blocks, if there are few of them
@@ -32,7 +30,7 @@ def regroup(group: Group, machine: Machine, sizes: Sizes) -> list[Group]:
         common = {*first.inputs, *first.outputs}.intersection(second.inputs)
         return sum(map(sizes.bytes, common)), lambda: Group(nests, rows)
 
-    return merge_greedily([Group.of(nest) for nest in group.canonical().nests], merge)
+    return merge_greedily([Group.of(nest) for nest in group.canonical().nests], Group, merge)
 
 
 def canonical(group: Group) -> Group:

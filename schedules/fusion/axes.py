@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from adjoint.ir import build, index
 from adjoint.ir.expr import FALSE, Expr, axis, const, walk
-from schedules.nest import Nest, offset
+from schedules.nests.nest import Nest, offset
 
 _MOST_SPLITS = 8
 

@@ -21,15 +21,22 @@ def skip_gaps(stage: Stage) -> Stage:
 
     ->  sum(x[(h + 1) // 2 + j] * w[2 j + h % 2] for j)
     """
+    while gaps := gaps_in(stage):
+        stage = _in_strides(stage, *gaps)
+    return stage
+
+
+def gaps_in(stage: Stage) -> tuple[Expr, Expr, int] | None:
+    """(k, rest, stride), if a sum's terms are zero unless k + rest is a multiple of the stride."""
     if stage.reducer is None or stage.reducer.kind != "sum":
-        return stage
+        return None
     selects = [e for e in operands_of_chain("mul", stage.values[0]) if e.op == "select"]
     masks = [stage.where, *(factor.args[0] for factor in selects if factor.args[2].equals(0))]
     for multiple, stride in (pair for mask in masks for pair in _congruences(mask)):
         for k in sorted(stage.reduce_axes, key=lambda k: -k.hi):
-            if (sign := index.coefficient(multiple, k)) in (1, -1) and k.hi > 0:
-                return skip_gaps(_in_strides(stage, k, multiple * (sign or 1) - k, stride))
-    return stage
+            if (sign := index.coefficient(multiple, k) or 0) in (1, -1) and k.hi > 0:
+                return k, multiple * sign - k, stride
+    return None
 
 
 def _congruences(condition: Expr) -> Iterator[tuple[Expr, int]]:

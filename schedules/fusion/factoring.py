@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from adjoint.ir import build
 from adjoint.ir.expr import TRUE, Expr, Tensor, axis, is_float, walk
-from adjoint.ir.stage import Opaque, Stage
-from schedules.fusion.graph import Graph
+from adjoint.ir.stage import Nodes, Stage, equations_in, expanded
 from schedules.fusion.simplify import operands_of_chain
 from schedules.work import Sizes
 
@@ -32,12 +31,12 @@ class _Split(NamedTuple):
         return tuple(build.substitute_all(ordered, names)), names
 
 
-def factor_sums(graph: Graph, sizes: Sizes) -> Graph:
+def factor_sums(graph: Nodes, sizes: Sizes) -> Nodes:
     """sum(x[i] * w[i, j] * y[j] for i, j)  ->  sum(x[i] * sum(w[i, j] * y[j] for j) for i).
 
     Stages that can use the same inner sum, as a gradient and its forward pass can, share its cost.
     """
-    stages = (stage for stage in graph if isinstance(stage, Stage))
+    stages = equations_in(graph)
     users = Counter(key for s in stages for key in {p.identity()[0] for p in _splits(s, sizes)})
     made: dict[object, Expr] = {}
 
@@ -47,8 +46,8 @@ def factor_sums(graph: Graph, sizes: Sizes) -> Graph:
         inner = 0 if key in made else sizes.points(inside) * max(len(split.inner) - 1, 1)
         return inner / max(users[key], 1) + sizes.points(rest) * len(split.outer)
 
-    def factored(stage: Stage | Opaque) -> Iterator[Stage | Opaque]:
-        if isinstance(stage, Opaque) or not (splits := list(_splits(stage, sizes))):
+    def factored(stage: Stage) -> Iterator[Stage]:
+        if not (splits := list(_splits(stage, sizes))):
             yield stage
             return
         split = min(splits, key=functools.partial(work, stage))
@@ -65,7 +64,7 @@ def factor_sums(graph: Graph, sizes: Sizes) -> Graph:
         total, reducer = _product([partial, *split.outer]), stage.reducer if remaining else None
         yield from factored(replace(stage, values=(total,), reduce_axes=remaining, reducer=reducer))
 
-    return [part for stage in graph for part in factored(stage)]
+    return expanded(graph, factored)
 
 
 def _multiplications(stage: Stage, sizes: Sizes) -> int:

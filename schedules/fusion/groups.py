@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from adjoint.ir import index
 from adjoint.ir.expr import Expr, Tensor, axis, walk
-from adjoint.ir.stage import Opaque
+from adjoint.ir.stage import Flow
 from schedules.fusion.axes import coalesce, joined, walked_as_one
-from schedules.fusion.dag import Offer, merge_greedily
-from schedules.nest import Nest, Write
+from schedules.fusion.greedy import Offer, merge_greedily
+from schedules.nests.nest import Nest, Write
 from schedules.work import Sizes, op_cost
 
 _MOST_NESTS = 24
@@ -102,15 +102,9 @@ def _slice_length(position: Expr, candidate: Expr) -> int:
     return step if rest.lo >= 0 and rest.hi < step else 0
 
 
-def group_nests(nests: Sequence[Nest | Opaque], sizes: Sizes, workers: int) -> list[Group | Opaque]:
+def group_nests(groups: Sequence[Flow], sizes: Sizes, workers: int) -> list[Flow]:
     """`workers` is how many independent blocks the target needs to be busy."""
-
-    def merge(first: Group | Opaque, second: Group | Opaque) -> Offer[Group | Opaque] | None:
-        if isinstance(first, Opaque) or isinstance(second, Opaque):
-            return None
-        return _merged(first, second, sizes, workers)
-
-    return merge_greedily([n if isinstance(n, Opaque) else Group.of(n) for n in nests], merge)
+    return merge_greedily(groups, Group, lambda a, b: _merged(a, b, sizes, workers))
 
 
 def _merged(first: Group, second: Group, sizes: Sizes, workers: int) -> Offer[Group] | None:

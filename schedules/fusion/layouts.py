@@ -6,15 +6,13 @@ from dataclasses import replace
 
 from adjoint.ir import build, index
 from adjoint.ir.expr import Tensor
-from adjoint.ir.stage import Opaque
-from schedules.nest import Nest, Write, element_count, offset
+from adjoint.ir.stage import Flow
+from schedules.nests.nest import Nest, Write, element_count, offset
 
 
-def fold_rearrangements(
-    nests: Sequence[Nest | Opaque], outputs: Collection[Tensor]
-) -> list[Nest | Opaque]:
+def fold_rearrangements(nests: Sequence[Flow], outputs: Collection[Tensor]) -> list[Flow]:
     readers = Counter(tensor for nest in nests for tensor in nest.inputs)
-    kept: list[Nest | Opaque] = []
+    kept: list[Flow] = []
     producers: dict[Tensor, int] = {}
     for nest in nests:
         position = len(kept)

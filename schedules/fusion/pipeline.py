@@ -3,19 +3,27 @@
 from collections.abc import Collection
 
 from adjoint.ir.expr import Tensor
-from adjoint.ir.stage import Opaque, Stage
+from adjoint.ir.stage import (
+    Flow,
+    Nodes,
+    Stage,
+    expanded,
+    map_of,
+    mapped,
+)
+from schedules.frontend.program import Program
 from schedules.fusion import precision, recompute, simplify
 from schedules.fusion.axes import split_divided
+from schedules.fusion.cleanup import deduplicate, fold_copies, prune
 from schedules.fusion.dilation import skip_gaps
 from schedules.fusion.factoring import factor_sums
-from schedules.fusion.graph import Graph, deduplicate, fold_copies, prune
+from schedules.fusion.greedy import each
 from schedules.fusion.groups import Group, group_nests
 from schedules.fusion.layouts import fold_rearrangements
 from schedules.fusion.scatter import solve_one_hot
 from schedules.fusion.siblings import merge_siblings
 from schedules.fusion.stacking import stack_scatters
-from schedules.nest import Nest
-from schedules.program import Program
+from schedules.nests.nest import Nest
 from schedules.task import Config
 from schedules.work import Sizes
 
@@ -29,11 +37,11 @@ KNOBS: dict[str, tuple[object, ...]] = {
 _CACHED_BYTES = 2**18
 
 
-def fuse(program: Program, knobs: Config, sizes: Sizes, workers: int) -> list[Group | Opaque]:
+def fuse(program: Program, knobs: Config, sizes: Sizes, workers: int) -> list[Flow]:
     graph = recompute.share(_prepared(program), sizes, _largest_scratch(program, sizes))
     groups = _fused(graph, program, knobs, sizes, workers, forced=())
     # A map far larger than the arguments is recomputed, however costly, if it would reach memory.
-    maps = {s.outputs[0] for s in graph if isinstance(s, Stage) and s.reducer is None}
+    maps = {node.outputs[0] for node in graph if map_of(node)}
     huge = {tensor for tensor in maps if sizes.bytes(tensor) > _largest_scratch(program, sizes)}
     forced: set[Tensor] = set()
     while stored := huge.intersection(t for group in groups for t in group.inputs) - forced:
@@ -46,45 +54,31 @@ def _largest_scratch(program: Program, sizes: Sizes) -> int:
     return max(2 * sum(map(sizes.bytes, program.inputs + program.outputs)), _CACHED_BYTES)
 
 
-def _prepared(program: Program) -> Graph:
-    graph: Graph = []
-    for stage in prune(program.stages, program.outputs):
-        graph += (
-            precision.widen(simplify.define_divisions(stage))
-            if isinstance(stage, Stage)
-            else [stage]
-        )
-    graph = deduplicate(_tidied(graph), program.outputs)
-    graph = fold_copies(graph, program.outputs)
-    return [simplify.unroll_short(s) if isinstance(s, Stage) else s for s in graph]
-
-
-def _tidied(graph: Graph) -> Graph:
-    return [simplify.tidy(stage) if isinstance(stage, Stage) else stage for stage in graph]
+def _prepared(program: Program) -> Nodes:
+    graph = mapped(prune(program.stages, program.outputs), simplify.define_divisions)
+    graph = mapped(expanded(graph, precision.widen), simplify.tidy)
+    graph = fold_copies(deduplicate(graph, program.outputs), program.outputs)
+    return mapped(graph, simplify.unroll_short)
 
 
 def _fused(
-    graph: Graph,
+    graph: Nodes,
     program: Program,
     knobs: Config,
     sizes: Sizes,
     workers: int,
     forced: Collection[Tensor],
-) -> list[Group | Opaque]:
+) -> list[Flow]:
     outputs = frozenset(program.outputs)
-    graph = _tidied(recompute.inline(graph, outputs, sizes, knobs["recompute"], forced))
-    graph = [skip_gaps(stage) if isinstance(stage, Stage) else stage for stage in graph]
+    graph = recompute.inline(graph, outputs, sizes, knobs["recompute"], forced)
+    graph = mapped(mapped(graph, simplify.tidy), skip_gaps)
     graph = factor_sums(stack_scatters(graph, outputs, sizes), sizes)
     largest = _largest_scratch(program, sizes)
-    graph = [part for stage in graph for part in recompute.outline(stage, sizes, largest)]
+    graph = expanded(graph, lambda stage: recompute.outline(stage, sizes, largest))
     graph = fold_copies(deduplicate(graph, outputs), outputs)
-    nests = [
-        stage if isinstance(stage, Opaque) else split_divided(solve_one_hot(Nest.of(stage), sizes))
-        for stage in graph
-    ]
+    nests = each(graph, Stage, lambda stage: [split_divided(solve_one_hot(Nest.of(stage), sizes))])
     nests = fold_rearrangements(nests, outputs)
     if knobs["siblings"] != "apart":
         nests = merge_siblings(nests, outputs, sizes, crossed=knobs["siblings"] == "crossed")
-    if knobs["groups"]:
-        return group_nests(nests, sizes, workers)
-    return [nest if isinstance(nest, Opaque) else Group.of(nest) for nest in nests]
+    groups = each(nests, Nest, lambda nest: [Group.of(nest)])
+    return group_nests(groups, sizes, workers) if knobs["groups"] else groups

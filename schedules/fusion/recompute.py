@@ -6,11 +6,10 @@ from collections.abc import Collection
 
 from adjoint.ir import build
 from adjoint.ir.expr import TRUE, Expr, Tensor, axis, is_float, loads, walk
-from adjoint.ir.stage import Opaque, Stage
-from schedules.fusion.dilation import is_dilation, skip_gaps
-from schedules.fusion.graph import Graph
+from adjoint.ir.stage import Nodes, Stage, map_of
+from schedules.fusion.dilation import gaps_in, is_dilation
 from schedules.fusion.simplify import is_one_hot, tidy
-from schedules.operands import padded_read
+from schedules.nests.operands import padded_read
 from schedules.work import POLYNOMIAL, Sizes, arithmetic, op_cost
 
 LARGEST_BODY = 300
@@ -22,23 +21,23 @@ _WORTH_OUTLINING = 16
 
 
 def inline(
-    graph: Graph,
+    graph: Nodes,
     outputs: Collection[Tensor],
     sizes: Sizes,
     budget: float,
     forced: Collection[Tensor],
-) -> Graph:
+) -> Nodes:
     """Substitutes a map into its readers if that repeats at most `budget` operations an element.
 
     Readers go first, so that each decision sees how often the value is finally needed.
     """
     stages = dict(enumerate(graph))
     readers: dict[Tensor, set[int]] = defaultdict(set)
-    for n, stage in reversed(list(stages.items())):
-        tensor = stage.outputs[0]
-        users = {m: user for m in readers[tensor] if isinstance(user := stages[m], Stage)}
+    for n, node in reversed(list(stages.items())):
+        tensor = node.outputs[0]
+        users = {m: user for m in readers[tensor] if (user := stages[m].equation)}
         holders = {n}
-        if isinstance(stage, Stage) and stage.reducer is None and users:
+        if users and (stage := map_of(node)):
             kept = tensor in outputs or len(users) < len(readers[tensor])
             repeats = _evaluations(tensor, users.values(), sizes) - (not kept)
             cheap = repeats * _body_cost(stage) <= (0 if kept else budget) or _is_sparse(stage)
@@ -49,7 +48,7 @@ def inline(
                 holders = set(users) | ({n} if kept else set())
                 if not kept:
                     del stages[n]
-        for source in stage.inputs:
+        for source in node.inputs:
             readers[source] |= holders
     return list(stages.values())
 
@@ -76,7 +75,7 @@ def _is_sparse(stage: Stage) -> bool:
 def _is_stepped_over(stage: Stage, users: Collection[Stage]) -> bool:
     """Whether it is a dilation, all of whose readers would skip its zeros."""
     merged = (tidy(_substituted(user, stage)) for user in users)
-    return is_dilation(stage) and all(skip_gaps(user) is not user for user in merged)
+    return is_dilation(stage) and all(map(gaps_in, merged))
 
 
 def _body_cost(stage: Stage) -> float:
@@ -102,30 +101,30 @@ def _substituted(user: Stage, producer: Stage) -> Stage:
     return user.rewritten(lambda exprs: build.transform(exprs, rule))
 
 
-def share(graph: Graph, sizes: Sizes, largest_bytes: int) -> Graph:
+def share(graph: Nodes, sizes: Sizes, largest_bytes: int) -> Nodes:
     """Gives a stage of its own to a costly function that several stages apply to the same values.
 
     The exp of a log-sum-exp is one: its gradient needs it again. `inline` may yet undo this.
     """
     found: list[dict[Expr, Stage]] = []
-    for stage in graph:
-        calls = walk(stage.values) if isinstance(stage, Stage) and stage.where is TRUE else []
+    for stage in (node.equation for node in graph):
+        calls = walk(stage.values) if stage and stage.where is TRUE else []
         found.append(
             {e: stored(e, "shared")[0] for e in calls if op_cost(e) >= POLYNOMIAL and e.tensors}
         )
     uses = Counter(value for parts in found for value in {part.values for part in parts.values()})
     made: dict[tuple[Expr, ...], Stage] = {}
-    shared: Graph = []
-    for stage, parts in zip(graph, found, strict=True):
+    shared: Nodes = []
+    for node, parts in zip(graph, found, strict=True):
         reads = {}
         for expr, part in parts.items():
             if uses[part.values] > 1 and sizes.bytes(part.outputs[0]) <= largest_bytes:
                 if part.values not in made:
                     shared.append(made.setdefault(part.values, part))
                 reads[expr] = made[part.values].outputs[0][tuple(_axes_as_read(expr))]
-        if reads and isinstance(stage, Stage):
-            stage = stage.rewritten(functools.partial(build.substitute_all, replacements=reads))
-        shared.append(stage)
+        if reads and (stage := node.equation):
+            node = stage.rewritten(functools.partial(build.substitute_all, replacements=reads))
+        shared.append(node)
     return shared
 
 
@@ -138,9 +137,9 @@ def stored(expr: Expr, name: str, outermost: Expr | None = None) -> tuple[Stage,
     return Stage((tensor,), fresh, (value,)), used
 
 
-def outline(stage: Stage | Opaque, sizes: Sizes, largest_bytes: int) -> Graph:
+def outline(stage: Stage, sizes: Sizes, largest_bytes: int) -> list[Stage]:
     """Stores a costly subexpression that ignores some of the axes, such as a row's rsqrt."""
-    if isinstance(stage, Opaque) or is_one_hot(stage.where):
+    if is_one_hot(stage.where):
         return [stage]
     axes = stage.axes + stage.reduce_axes
     hoisted: dict[Expr, Stage] = {}

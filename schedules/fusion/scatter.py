@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from adjoint.ir import build, index
 from adjoint.ir.expr import Expr, axis
-from schedules.nest import Nest
+from schedules.nests.nest import Nest
 from schedules.work import Sizes
 
 _SHORTEST_SOLVED = 8

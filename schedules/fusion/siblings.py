@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from adjoint.ir import build, index
 from adjoint.ir.expr import Expr, Tensor, loads, walk
-from adjoint.ir.stage import Opaque
+from adjoint.ir.stage import Flow
 from schedules.fusion.axes import unroll
-from schedules.fusion.dag import Offer, merge_greedily
+from schedules.fusion.greedy import Offer, each, merge_greedily
 from schedules.fusion.recompute import LARGEST_BODY
-from schedules.nest import Nest
-from schedules.operands import padded_read
+from schedules.nests.nest import Nest
+from schedules.nests.operands import padded_read
 from schedules.work import Sizes, op_cost
 
 _LONGEST_UNROLLED = 4
@@ -20,13 +20,15 @@ _LOAD_COST = 2.0
 
 
 def merge_siblings(
-    nests: Sequence[Nest | Opaque], outputs: Collection[Tensor], sizes: Sizes, crossed: bool
-) -> list[Nest | Opaque]:
-    """With `crossed`, a nest may hold reductions along two different sets of axes."""
+    nests: Sequence[Flow], outputs: Collection[Tensor], sizes: Sizes, crossed: bool
+) -> list[Flow]:
+    """With `crossed`, a nest may hold reductions along two different sets of axes:
 
-    def merge(first: Nest | Opaque, second: Nest | Opaque) -> Offer[Nest | Opaque] | None:
-        if isinstance(first, Opaque) or isinstance(second, Opaque):
-            return None
+    for i, j: da[i] += f(i, j)      ->     for i, j: v = f(i, j); da[i] += v; db[j] -= v
+    for j, i: db[j] -= f(i, j)
+    """
+
+    def merge(first: Nest, second: Nest) -> Offer[Nest] | None:
         offers = [
             offer
             for a, b in _equal_ranks(first, second)
@@ -34,9 +36,9 @@ def merge_siblings(
         ]
         return max(offers, key=lambda offer: offer[0], default=None)
 
-    merged = merge_greedily(nests, merge)
+    merged = merge_greedily(nests, Nest, merge)
     needed = set(outputs).union(*(nest.inputs for nest in merged))
-    kept = (nest if isinstance(nest, Opaque) else _without_unread(nest, needed) for nest in merged)
+    kept = each(merged, Nest, lambda nest: [_without_unread(nest, needed)])
     return [nest for nest in kept if nest.outputs]
 
 

@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from adjoint.ir import build, index
 from adjoint.ir.expr import Expr, Tensor, axis
-from adjoint.ir.stage import Stage
-from schedules.fusion.graph import Graph, prune
+from adjoint.ir.stage import Nodes, Stage, equations_in, map_of
+from schedules.fusion.cleanup import prune
 from schedules.fusion.recompute import stored
 from schedules.fusion.simplify import operands_of_chain
 from schedules.work import Sizes
@@ -21,16 +21,16 @@ from schedules.work import Sizes
 _WORTH_STORING = 4  # uses of each element
 
 
-def stack_scatters(graph: Graph, outputs: Collection[Tensor], sizes: Sizes) -> Graph:
+def stack_scatters(graph: Nodes, outputs: Collection[Tensor], sizes: Sizes) -> Nodes:
     readers = Counter([*outputs, *(tensor for stage in graph for tensor in stage.inputs)])
     scatters = {
         stage.outputs[0]: stage
-        for stage in graph
-        if isinstance(stage, Stage) and _positions(stage) and readers[stage.outputs[0]] == 1
+        for stage in equations_in(graph)
+        if _positions(stage) and readers[stage.outputs[0]] == 1
     }
-    result: Graph = []
-    for stage in graph:
-        if isinstance(stage, Stage) and stage.reducer is None:
+    result: Nodes = []
+    for node in graph:
+        if stage := map_of(node):
             alike: dict[object, list[Expr]] = defaultdict(list)
             for term in operands_of_chain("add", stage.values[0]):
                 if term.op == "load" and (part := scatters.get(term.value)):
@@ -38,8 +38,8 @@ def stack_scatters(graph: Graph, outputs: Collection[Tensor], sizes: Sizes) -> G
             for terms in (terms for terms in alike.values() if len(terms) > 1):
                 result += _Stack([scatters[term.value] for term in terms], sizes).stages()
                 total = result[-1].outputs[0][terms[0].args]
-                stage = replace(stage, values=(_with_total(stage.values[0], terms, total),))
-        result.append(stage)
+                node = stage = replace(stage, values=(_with_total(stage.values[0], terms, total),))
+        result.append(node)
     return prune(result, outputs)
 
 

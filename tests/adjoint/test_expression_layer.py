@@ -15,8 +15,8 @@ from adjoint.graph import Graph
 from adjoint.ir import build, index
 from adjoint.ir.evaluate import evaluate
 from adjoint.ir.expr import FALSE, TRUE, Tensor, axis, const, scalar, size
-from adjoint.ir.from_te import Importer
 from adjoint.ir.text import format_expr
+from adjoint.ir.tvm.from_te import Importer
 
 N = size("n")
 AXES = [axis("i", 7), axis("j", 4), axis("k", 12), axis("s", N)]

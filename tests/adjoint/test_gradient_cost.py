@@ -19,7 +19,7 @@ from numpy.testing import assert_array_equal
 from tvm import te, topi
 
 import adjoint
-from adjoint.ir.from_te import Importer, producers_first
+from adjoint.ir.tvm.from_te import Importer, producers_first
 
 nn = topi.nn
 

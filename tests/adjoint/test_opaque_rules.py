@@ -10,11 +10,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tvm import te, tirx, topi
 
 import adjoint
+from adjoint.rules import registry
 
 
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
-    monkeypatch.setattr(adjoint.registry, "_rules", dict(adjoint.registry._rules))
+    monkeypatch.setattr(registry, "_rules", dict(registry._rules))
 
 
 def opaque(name, output):

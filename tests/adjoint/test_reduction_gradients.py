@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tvm import te, topi
 
 import adjoint
-from adjoint.ir.from_te import Importer, producers_first
+from adjoint.ir.tvm.from_te import Importer, producers_first
 
 X = normal(3, 4)
 product = te.comm_reducer(lambda a, b: a * b, lambda dtype: te.const(1, dtype))

@@ -18,8 +18,8 @@ from numpy.testing import assert_allclose
 from tvm import te, tirx, topi
 
 import adjoint
-from adjoint.derivatives import RULES
 from adjoint.ir.numeric import INTRINSICS
+from adjoint.rules.scalar import RULES
 
 INSIDE = np.array([0.15, 0.4, 0.85])
 SIGNED, OTHER = np.array([-2.3, 0.7, 1.6]), np.array([0.9, -1.7, 0.6])

@@ -11,10 +11,10 @@ from tvm import relax, te, topi
 
 import tuner
 from schedules import Machine
-from tuner import place as places
-from tuner.examples import l1_distance
-from tuner.expected import Expected
-from tuner.place import Place
+from tuner.checking import place as places
+from tuner.checking.place import Place
+from tuner.checking.tolerance import Expected
+from tuner.cli.examples import l1_distance
 
 pytestmark = needs_gpu
 

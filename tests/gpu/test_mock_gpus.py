@@ -7,7 +7,7 @@ import pytest
 from cuda_tools import needs_emulator
 from tuning_helpers import run_python
 
-from schedules.cuda.devices import architectures, runs_on
+from schedules.gpus import architectures, runs_on
 
 pytestmark = [
     needs_emulator,

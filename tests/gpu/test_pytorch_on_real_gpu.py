@@ -8,7 +8,7 @@ from test_released_files import RELEASED
 from tvm import te, topi
 
 import tuner
-from tuner.examples import l1_distance, layer_norm
+from tuner.cli.examples import l1_distance, layer_norm
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
 

@@ -12,8 +12,8 @@ import tvm_ffi
 import schedules
 from adjoint.ir.evaluate import evaluate
 from adjoint.ir.expr import numpy_dtype
+from adjoint.ir.interpreter import Interpreter
 from schedules.fusion.pipeline import KNOBS
-from tuner.interpreter import Interpreter
 
 _libc = ctypes.CDLL(None)
 

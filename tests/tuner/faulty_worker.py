@@ -12,8 +12,8 @@ sys.modules["torch"] = None
 
 import numpy as np  # noqa: E402
 
-from tuner import measure, worker  # noqa: E402
-from tuner.messages import Phase  # noqa: E402
+from tuner.workers import bench, main  # noqa: E402
+from tuner.workers.messages import Phase  # noqa: E402
 
 FAULTS = Path(os.environ["FAULTS"])
 
@@ -55,5 +55,5 @@ def faulty_measure(self, module, case, scalars, best, code):
     return real_measure(self, module, case, scalars, best, code)
 
 
-real_measure, measure.Bench._measure = measure.Bench._measure, faulty_measure
-worker.main()
+real_measure, bench.Bench._measure = bench.Bench._measure, faulty_measure
+main.main()

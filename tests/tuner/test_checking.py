@@ -6,14 +6,14 @@ from tuning_helpers import distance_step, normal, product, run_python
 from tvm import te, topi
 
 import tuner
-from adjoint.ir.integers import integer_ranges
+from adjoint.ir.input_ranges import integer_ranges
+from adjoint.ir.interpreter import Interpreter, TooCostly
 from schedules import Machine, Plan, Program
-from tuner.benchmark import sample_inputs
-from tuner.expected import Expected, nudged, rounding_of
-from tuner.interpreter import Interpreter, TooCostly
-from tuner.messages import Job
-from tuner.place import Place
-from tuner.reference import Reference
+from tuner.checking.place import Place
+from tuner.checking.reference import Reference
+from tuner.checking.tolerance import Expected, nudged, rounding_of
+from tuner.cli.bench import sample_inputs
+from tuner.workers.messages import Job
 
 
 def expect(function, *arrays):

@@ -16,8 +16,8 @@ from tuning_helpers import (
 
 import tuner
 from schedules import Machine
-from tuner.cache import GENERATOR
-from tuner.messages import Hardware, Reply
+from tuner.building.cache import GENERATOR
+from tuner.workers.messages import Hardware, Reply
 
 distributed = pytest.importorskip("distributed")
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -84,7 +84,7 @@ def test_a_lost_worker_loses_only_its_candidate(cluster, tmp_path):
 
 
 def test_only_workers_with_the_same_hardware_and_release_are_used():
-    from tuner.cluster import _commonest
+    from tuner.workers.cluster import _commonest
 
     def reply(device, generator=GENERATOR):
         return Reply(hardware=Hardware({"kind": "llvm"}, device, generator))

@@ -3,7 +3,7 @@ import json
 import pytest
 from tuning_helpers import run_python, trials_in
 
-from tuner.cli import main
+from tuner.cli.commands import main
 
 OPERATORS = """
 from tvm import te

@@ -9,8 +9,9 @@ from tuning_helpers import assert_multiplies, normal, product, run_python
 from tvm import te
 
 import tuner
-from tuner import cache, compiler, hardware
-from tuner.binary import Binary
+from tuner.building import cache, compiler
+from tuner.runtime import hardware
+from tuner.runtime.binary import Binary
 
 CUDA = {"kind": "cuda", "arch": "sm_90"}
 without_gpu = pytest.mark.skipif(tvm.cuda().exist, reason="this machine has a GPU")

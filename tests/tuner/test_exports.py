@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from tuning_helpers import product, run_python, trials_in
 
 import tuner
-from tuner import logfile
+from tuner.log import logfile
 
 
 def test_merging_drops_repeats(tuned, log_copy, tmp_path):

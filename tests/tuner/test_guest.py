@@ -36,7 +36,7 @@ kernel(ones)
 def test_workers_take_the_other_cores_and_nothing_else_changes():
     run_python(f"""{START}
 from tuner.host import threads
-assert len(threads._pool.workers) == tuner.hardware.available_cores() - 1
+assert len(threads._pool.workers) == tuner.runtime.hardware.available_cores() - 1
 for core in cores if len(threads._pool.workers) == len(cores) - 1 else ():
     threads._current_core = lambda: core
     kernel(ones)
@@ -141,7 +141,7 @@ def test_any_flipped_byte_of_an_archive_is_harmless_or_a_clear_error(tmp_path, m
         for at in [*range(len(whole) - 140, len(whole)), *range(60)]:
             file.write_bytes(whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :])
             if file is entry:
-                found = tuner.cache.fetch(entry.name)
+                found = tuner.building.cache.fetch(entry.name)
                 assert found is None or "define" in found[0].source
                 continue
             try:

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from tuning_helpers import assert_multiplies, product, run_python, trials_in
 
 import tuner
-from tuner import graphs, logfile
-from tuner.history import History
-from tuner.records import Failure, Measured, StepRecord
+from tuner.log import logfile, program_text
+from tuner.log.history import History
+from tuner.log.records import Failure, Measured, StepRecord
 
 pytestmark = pytest.mark.filterwarnings("error::tuner.LogWarning")
 
@@ -165,4 +165,4 @@ def test_a_log_in_another_kind_of_text_is_named_and_left_alone(log_copy, convert
 @pytest.mark.parametrize("text", ["[]", "[[], []]", "{}", "3", tvm.ir.save_json([[1], [2]])])
 def test_a_graph_that_is_other_json_is_a_log_error(text):
     with pytest.raises(tuner.LogError, match="the graph of a program record"):
-        graphs.restore(base64.b64encode(zlib.compress(text.encode())).decode())
+        program_text.restore(base64.b64encode(zlib.compress(text.encode())).decode())

@@ -11,12 +11,13 @@ from tuning_helpers import distance_step, trials_in
 import tuner
 from schedules import Machine, Program
 from schedules.task import ConfigError
-from tuner import model, timing
-from tuner.history import History
-from tuner.model import Candidate, CostModel
-from tuner.search import KernelSearch
-from tuner.strategy import Strategy
-from tuner.training import logged_groups
+from tuner.log.history import History
+from tuner.search import learned_model
+from tuner.search.allocation import Strategy
+from tuner.search.evolution import KernelSearch
+from tuner.search.learned_model import Candidate, CostModel
+from tuner.search.train_model import logged_groups
+from tuner.workers import timing
 
 
 class Valley:
@@ -117,12 +118,12 @@ def test_losers_are_timed_briefly(seconds, most):
 
 
 def test_a_model_is_retrained_from_a_log_alone(tuned, tmp_path, monkeypatch):
-    monkeypatch.setattr(model, "MODELS", tmp_path)
+    monkeypatch.setattr(learned_model, "MODELS", tmp_path)
     assert tuner.train_model(tuned[1]) == 8
     assert [path.name for path in tmp_path.iterdir()] == ["cpu.ubj"]
     ((_, group),) = logged_groups(tuned[1], "cpu")
     assert all(map(math.isfinite, CostModel.for_kind("cpu").predict([c for c, _ in group])))
-    model._shipped_model.cache_clear()
+    learned_model._shipped_model.cache_clear()
 
 
 def test_the_shipped_model_ranks_by_todays_features(tuned):

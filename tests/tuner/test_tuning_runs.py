@@ -26,8 +26,8 @@ from tvm import te
 
 import adjoint
 import tuner
-from tuner import pool
-from tuner.records import StepRecord, canonical
+from tuner.log.records import StepRecord, canonical
+from tuner.workers import pool
 
 FAULTY = [sys.executable, str(HERE / "faulty_worker.py")]
 

@@ -11,8 +11,8 @@ import psutil
 from tvm import te
 
 import tuner
-from tuner.examples import l1_distance, matmul
-from tuner.records import KernelRecord
+from tuner.cli.examples import l1_distance, matmul
+from tuner.log.records import KernelRecord
 
 HERE = Path(__file__).parent
 # TVM would spend seconds importing torch.

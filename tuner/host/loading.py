@@ -14,6 +14,8 @@ from typing import Any
 
 import tvm
 
+from adjoint.ir.tvm import private
+
 LAUNCH = "__TVMBackendParallelLaunch"
 ALLOCATE, FREE = "__TVMBackendAllocWorkspace", "__TVMBackendFreeWorkspace"
 
@@ -31,12 +33,12 @@ def load_ir(text: str, hooks: Hooks | None = None) -> Any:
             text = rewritten(text, rf"(?m)^@{name} = .*$", constant)
             text = rewritten(text, rf"@{name}\b", f"@{name}.hooked")
     with _as_file(text.encode()) as path:
-        return tvm.get_global_func("ffi.Module.load_from_file.ll")(path, "ll")
+        return private.function("load_ll")(path, "ll")
 
 
 def load_library(content: bytes, hooks: Hooks) -> Any:
     with _as_file(content) as path:
-        module = tvm.get_global_func("ffi.Module.load_from_file.so")(path, "so")
+        module = private.function("load_so")(path, "so")
         library = ctypes.CDLL(path)
     for name, address in hooks.items():
         with contextlib.suppress(ValueError):  # it has no use for this one

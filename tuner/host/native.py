@@ -11,6 +11,7 @@ from tvm import ir, s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from adjoint.ir.tvm import private
 from schedules.code.buffers import allocation, declare_buffer
 from tuner.host.loading import load_ir, rewritten
 
@@ -38,7 +39,7 @@ def address_of(body: Callable[..., Value | None], *parameters: str) -> int:
     target = tvm.target.Target({"kind": "llvm", "opt-level": 0})
     module = tirx.transform.BindTarget(target.with_host(target))(module)
     module = s_tir.pipeline.finalize_host_passes()(tirx.transform.MakePackedAPI()(module))
-    text = tvm.get_global_func("target.build.llvm")(module, target).inspect_source("ll")
+    text = private.function("build_llvm")(module, target).inspect_source("ll")
     # TIR cannot take a function's address, call one or return a value, so externs stand in.
     text = rewritten(
         text, r"(?:tail )?call i64 @address_of_native\(\)", "ptrtoint ptr @native to i64"
@@ -51,7 +52,7 @@ def address_of(body: Callable[..., Value | None], *parameters: str) -> int:
             text, r"%\w+ = (?:tail )?call i32 @give\((.*?)\)[^}]*?ret i32 0", r"ret \1"
         )
     loaded = load_ir(text)
-    tvm.get_global_func("ffi.ModuleGlobalsAdd")(loaded)  # threads run it until the process ends
+    private.function("keep_loaded")(loaded)  # threads run it until the process ends
     return int(loaded["locate"]())
 
 

@@ -8,11 +8,11 @@ from tvm import te
 
 import tuner
 from tuner.files import PathLike
-from tuner.kernel import Kernel
-from tuner.pytorch.layouts import Layout, Layouts, bases, over_bases
-from tuner.pytorch.threads import on_pytorch_threads
+from tuner.pytorch.launcher import on_pytorch_threads
+from tuner.pytorch.strides import Layout, Layouts, bases, over_bases
+from tuner.runtime.kernel import Kernel
 
-Launch = Callable[..., tuple[torch.Tensor, ...]]
+KernelCall = Callable[..., tuple[torch.Tensor, ...]]
 _MOST_LAUNCHES = 4096
 
 
@@ -28,7 +28,7 @@ class Kernels:
     ) -> None:
         self._program, self._heads, self._target, self._log = program, heads, target, log
         self.compiled: dict[Layouts, Kernel] = {}
-        self._launches: dict[tuple[tuple[int, ...], ...], Launch] = {}
+        self._launches: dict[tuple[tuple[int, ...], ...], KernelCall] = {}
         self._threaded: dict[Layouts, Kernel] = {}
 
     def __call__(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -52,7 +52,7 @@ class Kernels:
         self._launches.clear()
         self._threaded.clear()
 
-    def _launch(self, tensors: Sequence[torch.Tensor]) -> Launch:
+    def _launch(self, tensors: Sequence[torch.Tensor]) -> KernelCall:
         layouts = tuple(map(Layout.of, tensors))
         # Tuning cannot foresee a strided head. To keep what it won, such a head is copied.
         foreseen = tuple(None if n in self._heads else each for n, each in enumerate(layouts))

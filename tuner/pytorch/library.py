@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from schedules import Program
-from tuner.derivatives import Pass, positions, read_by
+from tuner.autograd.passes import Pass, positions, read_by
 from tuner.files import PathLike
+from tuner.host import private_torch
 from tuner.pytorch.kernels import Kernels
 
 Positions = tuple[int, ...]
@@ -146,7 +147,7 @@ class LibraryOperator:
         return self._unrecorded(tensors)
 
     def _unrecorded(self, tensors: Sequence[torch.Tensor]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with private_torch.below_autograd():
             return self.overload(*as_arguments(tensors))
 
     def _run(self, *arguments: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,14 +16,15 @@ import torch
 from torch.autograd import forward_ad
 from tvm import te
 
-from tuner.derivatives import Pass
+from tuner.autograd.passes import Pass
+from tuner.autograd.tracing import traced
+from tuner.autograd.training_step import listed_outputs
 from tuner.files import PathLike
-from tuner.kernel import Kernel
+from tuner.host import private_torch
 from tuner.pytorch import settings
 from tuner.pytorch.library import Lease, LibraryOperator, as_arguments
-from tuner.session import DEFAULT_TRIALS
-from tuner.steps import listed_outputs
-from tuner.tracing import traced
+from tuner.runtime.kernel import Kernel
+from tuner.search.budget import split
 
 Formula = Callable[..., Any]
 
@@ -107,11 +107,9 @@ class Operator:
         """Tunes the kernels of this call, within one budget: the forward kernel, and the backward
         kernel for the tensors that require a gradient. Later calls like it use the winners."""
         (forward, _), tensors = self._resolve(args, kwargs)
-        if trials is None and seconds is None:
-            trials = DEFAULT_TRIALS
         share = _FORWARD_SHARE if forward.wanted else 1
-        first = trials and math.ceil(share * trials)
-        forward.kernels.tune(tensors, trials=first, seconds=seconds and share * seconds, seed=seed)
+        first, rest = split(trials, seconds, [share, 1 - share])
+        forward.kernels.tune(tensors, seed=seed, **first)
         if not forward.wanted:
             return
         generator = torch.Generator().manual_seed(seed)
@@ -120,8 +118,7 @@ class Operator:
             heads = [torch.randn(y.shape, generator=generator).to(y) for y in results]
             kept = forward.kept([*tensors, *results], forward.wanted)
             backward, arguments = forward.backward_call(kept, heads, forward.wanted)
-        rest, time_left = trials and trials - (first or 0), seconds and (1 - share) * seconds
-        backward.kernels.tune(arguments, trials=rest, seconds=time_left, seed=seed)
+        backward.kernels.tune(arguments, seed=seed, **rest)
 
     def _resolve(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -130,9 +127,9 @@ class Operator:
         first = next((value for value in values if isinstance(value, torch.Tensor)), None)
         if first is None:
             raise TypeError(f"{self.__name__} needs at least one torch tensor among its arguments")
-        if torch._C._is_any_autocast_enabled():
+        if private_torch.is_autocast_on():
             values = list(map(self._autocasted, values))
-        if forward_ad._current_level >= 0:
+        if private_torch.is_forward_mode_on():
             self._refuse_tangents(values)
         try:
             trace = self._traces.get((_key(values, kwargs), settings.state_of(self._routes)))

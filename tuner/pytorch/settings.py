@@ -4,8 +4,6 @@ Its bytecode names them, as `SCALE`, `self.training` or `config["eps"]`. Each su
 followed again at every call, and so are those of the Python functions that it leads to.
 """
 
-from __future__ import annotations
-
 import dis
 import enum
 import functools
@@ -17,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-Step = tuple[bool, Any]
+Hop = tuple[bool, Any]
 """(True, an attribute's name) or (False, a key)."""
-Route = tuple[Any, tuple[Step, ...]]
+Route = tuple[Any, tuple[Hop, ...]]
 """Where it starts, and its steps."""
 
 _LIBRARIES = {"tvm", "tvm_ffi", "numpy", "torch", "adjoint", "schedules", *sys.stdlib_module_names}
@@ -47,7 +45,7 @@ def routes_of(formula: Any) -> list[Route]:
     return routes
 
 
-def follow(value: Any, steps: tuple[Step, ...]) -> Any:
+def follow(value: Any, steps: tuple[Hop, ...]) -> Any:
     """None if the route ends early, as a branch that is not taken may name anything."""
     for is_attribute, key in steps:
         if is_attribute:
@@ -68,7 +66,7 @@ def is_plain(value: Any) -> bool:
     return isinstance(value, _PLAIN)
 
 
-def _reached(start: Any, steps: tuple[Step, ...]) -> Any:
+def _reached(start: Any, steps: tuple[Hop, ...]) -> Any:
     try:
         return follow(start, steps)
     except ValueError:  # a variable of the closure that is not yet assigned
@@ -142,7 +140,7 @@ def _written_in(function: Any) -> Iterator[Route]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_read(code: CodeType) -> list[tuple[bool, str, tuple[Step, ...]]]:
+def _names_read(code: CodeType) -> list[tuple[bool, str, tuple[Hop, ...]]]:
     """(whether it is a global, a name, the steps after it). What the code assigns is left out."""
     found, assigned = [], set()
     lines = [line for line in dis.get_instructions(code) if line.opname != "EXTENDED_ARG"]
@@ -159,7 +157,7 @@ def _names_read(code: CodeType) -> list[tuple[bool, str, tuple[Step, ...]]]:
     return list(dict.fromkeys(kept))
 
 
-def _steps_in(lines: list[dis.Instruction]) -> tuple[Step, ...] | None:
+def _steps_in(lines: list[dis.Instruction]) -> tuple[Hop, ...] | None:
     """The attributes and constant keys that these start with. None if they end in a store."""
     match lines:
         case [first, *_] if first.opname in ("LOAD_ATTR", "LOAD_METHOD"):

@@ -11,10 +11,11 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, te, tirx, topi
 
-from tuner import graphs
-from tuner.derivatives import Pass, float_positions, positions
-from tuner.steps import floats_of, listed_outputs
-from tuner.tracing import traced
+from adjoint.ir.tvm import private
+from tuner.autograd.passes import Pass, float_positions, positions
+from tuner.autograd.tracing import traced
+from tuner.autograd.training_step import floats_of, listed_outputs
+from tuner.log import program_text
 
 GRAPH = "te_adjoint.graph"
 _BACKWARD = "te_adjoint.backward"
@@ -52,7 +53,7 @@ def emit(
     heads = backward.inputs[-len(forward.float_outputs) :]
     function = _function(inputs, results).with_attr(
         {
-            _BACKWARD: graphs.dump([*inputs, *saved, *heads], backward.outputs),
+            _BACKWARD: program_text.dump([*inputs, *saved, *heads], backward.outputs),
             _SAVED: positions(saved, results),
         }
     )
@@ -81,13 +82,13 @@ def zeros(kind: relax.TensorType) -> Any:
     return relax.op.zeros(kind.shape, kind.dtype)
 
 
-@tvm.register_global_func(f"tvm.relax.te_grad._register.{_RULE}")  # type: ignore[untyped-decorator]
+@tvm.register_global_func(private.RELAX_GRADIENT_PREFIX + _RULE)  # type: ignore[untyped-decorator]
 def _gradients(result: Any, call: Any, head: Any, builder: relax.BlockBuilder) -> Any:
     forward, arguments = call.args[0], list(call.args[1])
     attributes = builder.get()[forward].attrs
-    inputs, gradients = graphs.load(str(attributes[_BACKWARD]))
+    inputs, gradients = program_text.load(str(attributes[_BACKWARD]))
     saved = parts(builder, result, list(map(int, attributes[_SAVED])))
-    seeded = float_positions(graphs.load(str(attributes[GRAPH]))[1])
+    seeded = float_positions(program_text.load(str(attributes[GRAPH]))[1])
     heads = parts(builder, head, seeded[: len(inputs) - len(arguments) - len(saved)])
     floats = float_positions(inputs[: len(arguments)])
     target = builder.add_func(_function(inputs, gradients), f"{forward.name_hint}_backward")
@@ -99,8 +100,8 @@ def _gradients(result: Any, call: Any, head: Any, builder: relax.BlockBuilder) -
 
 
 def _function(inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> tirx.PrimFunc:
-    text = graphs.dump(inputs, outputs)
-    inputs, outputs = graphs.load(text)  # a copy, as no two functions may share a variable
+    text = program_text.dump(inputs, outputs)
+    inputs, outputs = program_text.load(text)  # a copy, as no two functions may share a variable
     # TVM cannot cut a graph at a saved tensor, so this version computes it again.
     parameters = [
         x if isinstance(x.op, te.PlaceholderOp) else te.placeholder(x.shape, x.dtype, "saved")

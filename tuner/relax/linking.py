@@ -12,13 +12,13 @@ from tvm import ir, relax, te
 
 import tuner
 from schedules import Program
-from tuner import graphs
 from tuner.files import PathLike
-from tuner.logfile import Logs
+from tuner.log import program_text
+from tuner.log.logfile import Logs
 from tuner.relax.calls import GRAPH, parts, zeros
-from tuner.session import DEFAULT_TRIALS
+from tuner.search.budget import split
 
-Graph = tuple[Sequence[te.Tensor], Sequence[te.Tensor]]
+TeProgram = tuple[Sequence[te.Tensor], Sequence[te.Tensor]]
 _CALLS = ("relax.call_tir", "relax.call_tir_with_grad")
 
 
@@ -54,27 +54,17 @@ def tune(
 ) -> tvm.IRModule:
     """Tunes the kernels that `link` would compile, each with an equal share, and links them."""
     needed = list(_with_external_calls(module)[1].values())
-    if trials is None and seconds is None:
-        trials = DEFAULT_TRIALS
-    for n, graph in enumerate(needed):
-        tuner.tune(
-            *graph,
-            target,
-            trials=trials and len(range(n, trials, len(needed))),
-            seconds=seconds and seconds / len(needed),
-            log=log,
-            sizes=_own(sizes, graph),
-            seed=seed,
-        )
+    for graph, budget in zip(needed, split(trials, seconds, [1] * len(needed)), strict=True):
+        tuner.tune(*graph, target, log=log, sizes=_own(sizes, graph), seed=seed, **budget)
     return link(module, target, log=log, sizes=sizes)
 
 
-def _own(sizes: Mapping[str, int] | None, graph: Graph) -> dict[str, int]:
+def _own(sizes: Mapping[str, int] | None, graph: TeProgram) -> dict[str, int]:
     names = Program.from_te(*graph).sizes
     return {name: size for name, size in (sizes or {}).items() if name in names}
 
 
-def _with_external_calls(module: tvm.IRModule) -> tuple[tvm.IRModule, dict[str, Graph]]:
+def _with_external_calls(module: tvm.IRModule) -> tuple[tvm.IRModule, dict[str, TeProgram]]:
     """The rewritten module, and the graph that each external symbol must compute."""
     rewriter = _Rewriter(_tidied(module))
     return _tidied(rewriter.rewritten()), rewriter.needed
@@ -141,7 +131,7 @@ def _leaves_dataflow(source: Any, field: Any) -> bool:
 class _Rewriter(_ModuleMutator):
     def __init__(self, module: tvm.IRModule) -> None:
         super().__init__(module)
-        self.needed: dict[str, Graph] = {}
+        self.needed: dict[str, TeProgram] = {}
         functions = (f for f in module.functions.values() if isinstance(f, relax.Function))
         self._used = _used_results(functions)
 
@@ -152,7 +142,7 @@ class _Rewriter(_ModuleMutator):
         if text is None:
             super().visit_var_binding_(binding)
             return
-        inputs, outputs = graphs.load(str(text))
+        inputs, outputs = program_text.load(str(text))
         types = [call.ty] if isinstance(call.ty, relax.TensorType) else list(call.ty.fields)
         kept = sorted(self._used(binding.var) or range(len(outputs)))
         graph = inputs, [outputs[n] for n in kept]

@@ -19,7 +19,7 @@ from emulated_source import translate
 from tvm import ir, tirx
 from tvm.tirx.compilation_pipeline import register_tir_pipeline
 
-from schedules.cuda.compiler import PIPELINE
+from schedules.cuda.emit.compiler import PIPELINE
 
 _HERE = Path(__file__).parent
 _INPUT, _GLOBAL = range(2)

@@ -14,8 +14,8 @@ from tvm import te
 import adjoint
 import schedules
 from adjoint.ir.expr import numpy_dtype
-from schedules.cuda.devices import architectures
 from schedules.fusion.pipeline import KNOBS
+from schedules.gpus import architectures
 
 H100 = {"kind": "cuda", "arch": "sm_90"}
 

@@ -18,7 +18,7 @@ from test_cuda_tensor_cores import CASES, half_step, tensor_configs
 from tvm import te, topi
 
 from benchmarks.workloads import WORKLOADS
-from schedules.cuda import toolchain
+from schedules.cuda.emit import toolchain
 
 KERNEL = 'extern "C" __global__'
 

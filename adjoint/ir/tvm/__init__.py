@@ -1,0 +1,1 @@
+"""The only files of the expression layer that touch TVM."""

@@ -1,0 +1,1 @@
+"""Reverse mode at three scales: a graph, one stage, and one expression."""

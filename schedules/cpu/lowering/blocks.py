@@ -1,0 +1,201 @@
+"""Runs a group of nests block by block, on threads, with scratch shrunk to one block."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from adjoint.ir import build, index
+from adjoint.ir.expr import TRUE, Expr, Tensor, axis, const, node, numpy_dtype, walk
+from schedules.code.statements import Allocate, Grid, If, Let, Loop, Statement, cell
+from schedules.cpu.config import Blocking, CpuConfig, Tiling
+from schedules.cpu.lowering.helper_nests import Step, StepBuilder, Steps
+from schedules.cpu.lowering.plain import plain_blocking, plain_tiling
+from schedules.cpu.lowering.tiles import tiled
+from schedules.cpu.profile import Profile, natural_lanes
+from schedules.fusion.axes import split_divided
+from schedules.machine import Machine
+from schedules.nests.nest import Nest, Rewrite, element_count
+
+_ALIASING_BYTES = 1024  # rows this far apart crowd into a few cache sets
+
+
+def lower_blocks(
+    profiles: Sequence[Profile], needed: Sequence[Tensor], config: CpuConfig, machine: Machine
+) -> Statement:
+    lowering = _Lowering(profiles[0], config.blocking, machine)
+    builder = StepBuilder(config.blocking, lowering.chunk)
+    for profile, tiling in zip(profiles, config.tilings, strict=True):
+        builder.add(profile, tiling, needed)
+    return lowering.depth(0, builder.steps, TRUE)
+
+
+class _Lowering:
+    def __init__(self, profile: Profile, blocking: Blocking, machine: Machine) -> None:
+        self._machine, self._sizes, self._parallel = machine, profile.sizes, blocking.parallel
+        self._levels = [(profile.axes[name], size) for name, size in blocking.levels]
+        self._counters = [
+            axis(f"{a.name}_block", (a.extent + (n - 1)) // n) for a, n in self._levels
+        ]
+        self._units = element_count([var.extent for var in self._counters[: self._parallel]])
+        self.chunk = axis("chunk", max(min(machine.cores, self._units.hi), 1))
+
+    def depth(self, depth: int, steps: Steps, facts: Expr) -> Statement:
+        scratch = [tensor for tensor, home in steps.scratch.items() if home == depth]
+        shrunk = {tensor: self._shrunk(tensor, depth, steps) for tensor in scratch}
+        steps = _rewritten(steps, depth, lambda exprs: build.redirect(exprs, shrunk), shrunk)
+        body = [s for step in steps.before[depth] for s in self._run(step, depth, facts)]
+        if depth < len(self._levels):
+            body += (
+                self._threads(steps) if depth < self._parallel else self._loop(depth, steps, facts)
+            )
+        body += [s for step in steps.after[depth] for s in self._run(step, depth, facts)]
+        return Allocate(list(shrunk.values()), body)
+
+    def _threads(self, steps: Steps) -> list[Statement]:
+        counters = self._counters[: self._parallel]
+        body = self._parallel_block(0, steps, TRUE)
+        if not any(self.chunk in t.vars for s in steps.before[-1] for t in s.nest.targets):
+            return [Grid(counters, body)]
+        # A fixed share of the blocks for each private copy gives the same bits on every run.
+        unit = axis("unit", self._units)
+        values = index.unravel(unit, [counter.extent for counter in counters])
+        for counter, value in reversed(list(zip(counters, values, strict=True))):
+            body = [Let(counter, value, body)]
+        start, stop = (self._units * (self.chunk + n) // self.chunk.extent for n in (0, 1))
+        return [Grid([self.chunk], [Loop(unit, body, start, stop)])]
+
+    def _parallel_block(self, depth: int, steps: Steps, facts: Expr) -> list[Statement]:
+        if depth == self._parallel:
+            return [self.depth(depth, steps, facts)]
+        (a, size), counter = self._levels[depth], self._counters[depth]
+
+        def block(start: Expr, extent: Expr) -> list[Statement]:
+            return self._parallel_block(
+                depth + 1, *self._restricted(depth, steps, facts, start, extent)
+            )
+
+        whole, rest = a.extent // size, a.extent % size
+        if rest.equals(0):
+            return block(counter * size, const(size))
+        full = axis(f"{a.name}_full", whole)
+        complete = [Let(full, counter, block(full * size, const(size)))]
+        return [If(counter < whole, complete, block(whole * size, rest))]
+
+    def _loop(self, depth: int, steps: Steps, facts: Expr) -> list[Statement]:
+        def block(start: Expr, extent: Expr) -> list[Statement]:
+            return [self.depth(depth + 1, *self._restricted(depth, steps, facts, start, extent))]
+
+        a, size = self._levels[depth]
+        whole, rest = a.extent // size, a.extent % size
+        full = axis(f"{a.name}_full", whole)
+        body: list[Statement] = [Loop(full, block(full * size, const(size)))]
+        return body if rest.equals(0) else [*body, If(rest > 0, block(whole * size, rest))]
+
+    def _restricted(
+        self, depth: int, steps: Steps, facts: Expr, start: Expr, extent: Expr
+    ) -> tuple[Steps, Expr]:
+        """The deeper steps for one block of an axis. Their scratch counts from its start."""
+        whole = self._levels[depth][0]
+        part = const(0) if extent.equals(1) else axis(whole.name, extent)
+        relative = axis("relative", whole.extent)
+        sliced = {
+            t: _dims_along(whole, t, steps) for t, home in steps.scratch.items() if home > depth
+        }
+
+        def localise(expr: Expr) -> Expr | None:
+            if expr.op != "load" or not sliced.get(expr.value):
+                return None
+            args = list(expr.args)
+            for dim in sliced[expr.value]:
+                args[dim] = build.substitute(args[dim], {whole: relative})
+            return node("load", tuple(args), expr.dtype, expr.value)
+
+        def rewrite(exprs: Sequence[Expr]) -> list[Expr]:
+            local = build.transform(exprs, localise) if any(sliced.values()) else exprs
+            return build.substitute_all(local, {whole: start + part, relative: part})
+
+        inside = _rewritten(steps, depth + 1, rewrite, axes={whole: part})
+        inside.sliced = {
+            t: steps.sliced.get(t, set()) | sliced.get(t, set()) for t in steps.scratch
+        }
+        return inside, facts & (start + part < whole.extent)
+
+    def _shrunk(self, tensor: Tensor, depth: int, steps: Steps) -> Tensor:
+        nests = [step.nest for part in steps.before[depth:] + steps.after[depth:] for step in part]
+        covers = [w.cover or w.index for nest in nests for w in nest.writes if tensor in w.tensors]
+        shape = list(tensor.shape)
+        for dim in steps.sliced.get(tensor, ()):
+            ends = [index.extreme(cover[dim], upper=True) + 1 for cover in covers]
+            shape[dim] = functools.reduce(build.maximum, ends)
+        itemsize = numpy_dtype(tensor.dtype).itemsize
+        if (
+            len(shape) > 1
+            and shape[-1].is_const
+            and shape[-1].value * itemsize % _ALIASING_BYTES == 0
+        ):
+            columns = [a.args[-1] for n in nests for a in n.reads + n.targets if a.value is tensor]
+            if not any(expr.op == "floormod" for expr in walk(columns)):
+                shape[-1] += 64 // itemsize
+        return Tensor(tensor.name, tuple(shape), tensor.dtype)
+
+    def _run(self, step: Step, depth: int, facts: Expr) -> list[Statement]:
+        if step.tiling is None:
+            return self._run_plainly(step.nest, depth, facts)
+        body = tiled(step.nest, step.tiling, step.lanes, facts)
+        if step.exact is None:
+            return body
+        failed = build.any_of(build.call("isnan", cell(flag, const(0))) for flag in step.checks)
+        reduced = {a.name for a in step.exact.reduced(step.exact.writes[0])}
+        order = tuple(sorted(step.tiling.order, key=reduced.__contains__))
+        return [If(failed, tiled(step.exact, Tiling(None, order), 1, facts), body)]
+
+    def _run_plainly(self, nest: Nest, depth: int, facts: Expr) -> list[Statement]:
+        nest = split_divided(nest.without_unit_axes())
+        lanes = natural_lanes(nest, self._machine)
+        tiling = plain_tiling(nest, lanes, self._sizes)
+        if depth == 0:
+            blocking = plain_blocking(nest, tiling, lanes, self._sizes, self._machine.cores)
+            if blocking.levels:
+                profile, config = (
+                    Profile(nest, self._machine, self._sizes),
+                    CpuConfig(blocking, (tiling,)),
+                )
+                return [lower_blocks([profile], nest.outputs, config, self._machine)]
+        return tiled(nest, tiling, lanes, facts)
+
+
+def _dims_along(whole: Expr, tensor: Tensor, steps: Steps) -> set[int]:
+    writes = (w for part in steps.before + steps.after for s in part for w in s.nest.writes)
+    write = next(w for w in writes if tensor in w.tensors)
+    return {
+        dim for dim, position in enumerate(write.cover or write.index) if whole in position.vars
+    }
+
+
+def _rewritten(
+    steps: Steps,
+    depth: int,
+    rewrite: Rewrite,
+    tensors: dict[Tensor, Tensor] | None = None,
+    axes: dict[Expr, Expr] | None = None,
+) -> Steps:
+    """The steps at `depth` and deeper, with other expressions, and maybe tensors or axes."""
+    tensors, axes = tensors or {}, axes or {}
+    if not tensors and not axes:
+        return steps
+
+    def nest_of(nest: Nest) -> Nest:
+        kept = (axes.get(a, a) for a in nest.axes)
+        return replace(nest.rewritten(rewrite), axes=tuple(a for a in kept if a.is_axis))
+
+    def step_of(step: Step) -> Step:
+        checks = tuple(tensors.get(flag, flag) for flag in step.checks)
+        return replace(
+            step, nest=nest_of(step.nest), checks=checks, exact=step.exact and nest_of(step.exact)
+        )
+
+    before, after = (
+        [[step_of(step) for step in part] if n >= depth else [] for n, part in enumerate(parts)]
+        for parts in (steps.before, steps.after)
+    )
+    return Steps(before, after, steps.scratch, steps.sliced)

@@ -1,0 +1,170 @@
+"""The helper nests around a group's own: packs, finiteness checks, fills and partial results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from adjoint.ir import build, reducers
+from adjoint.ir.expr import Expr, Tensor, const, numpy_dtype
+from schedules.cpu.config import Blocking, Tiling
+from schedules.cpu.placement import Placement
+from schedules.cpu.profile import Profile
+from schedules.nests.nest import Nest, Write
+from schedules.nests.operands import Operand
+from schedules.nests.partials import collection, partials_of, stores
+from schedules.work import Sizes
+
+_CACHE_LINE_PAIR = 128
+
+
+@dataclass(frozen=True)
+class Step:
+    """A nest to run. Without a tiling it gets a plain one.
+
+    Where one of the `checks` is NaN, the shortcuts in `nest` do not hold and `exact` runs instead.
+    """
+
+    nest: Nest
+    tiling: Tiling | None = None
+    lanes: int = 1
+    checks: tuple[Tensor, ...] = ()
+    exact: Nest | None = None
+
+
+@dataclass
+class Steps:
+    """By depth, the number of block loops outside: what runs before and after the next loop."""
+
+    before: list[list[Step]]
+    after: list[list[Step]]
+    scratch: dict[Tensor, int] = field(default_factory=dict)  # the depth at which each lives
+    sliced: dict[Tensor, set[int]] = field(default_factory=dict)  # dimensions cut to a block
+
+
+class StepBuilder:
+    """`chunk` numbers the threads' private copies of a result that they all add to."""
+
+    def __init__(self, blocking: Blocking, chunk: Expr) -> None:
+        self._blocking, self._chunk, self._innermost = blocking, chunk, len(blocking.levels)
+        depths = range(self._innermost + 1)
+        self.steps = Steps([[] for _ in depths], [[] for _ in depths])
+        self._packs: dict[object, Tensor] = {}
+        self._written: set[Tensor] = set()
+
+    def add(self, profile: Profile, tiling: Tiling, needed: Sequence[Tensor]) -> None:
+        placement = Placement(profile, tiling, self._blocking, frozenset(self._written))
+        conditions, finite = profile.unmasked(tiling)
+        packed = {
+            profile.operands[n].expr: self._pack(profile.operands[n], pack, placement)
+            for n, pack in tiling.packs
+        }
+        checks = tuple(self._check(operand, placement) for operand in finite)
+        finishing: list[Step] = []
+        writes = [self._prepare(n, placement, finishing) for n in range(len(profile.nest.writes))]
+        writes = [self._keep_together(write, placement, needed, finishing) for write in writes]
+        fast = tuple(
+            replace(w, values=tuple(build.substitute_all(w.values, packed))) for w in writes
+        )
+        exact = None
+        if checks:
+            exact = replace(
+                profile.exact, writes=(replace(writes[0], values=profile.exact.values),)
+            )
+        nest = Nest(profile.nest.axes, fast, build.all_of(conditions))
+        if tiling.vector and placement.interleaved > 1:
+            tiling = tiling.with_tile({tiling.vector: 1})
+        lanes = profile.lanes * placement.interleaved
+        self.steps.before[-1] += [Step(nest, tiling, lanes, checks, exact), *finishing]
+        for n, write in enumerate(profile.nest.writes):
+            private = [tensor for tensor in write.tensors if tensor not in needed]
+            mixed = len(private) < len(write.tensors) and placement.resumes(n)
+            self.steps.scratch.update(
+                dict.fromkeys(private, 0 if mixed else placement.result_depth(n))
+            )
+        self._written.update(nest.outputs + profile.nest.outputs)
+
+    def _keep_together(
+        self, write: Write, placement: Placement, needed: Sequence[Tensor], finishing: list[Step]
+    ) -> Write:
+        """The tensors of a write share its index, so all of them are cut to a block, or none."""
+        kept = [tensor for tensor in write.tensors if tensor in needed]
+        if write.resumes or len(kept) in (0, len(write.tensors)):
+            return write
+        twins = {tensor: Tensor(tensor.name, tensor.shape, tensor.dtype) for tensor in kept}
+        self.steps.scratch.update(dict.fromkeys(twins.values(), self._innermost))
+        axes = tuple(a for a in placement.profile.nest.axes if a in write.owned)
+        copies = stores(kept, write.index, [twin[write.index] for twin in twins.values()])
+        finishing.append(Step(Nest(axes, tuple(copies))))
+        return replace(write, tensors=tuple(twins.get(tensor, tensor) for tensor in write.tensors))
+
+    def _helper(self, nest: Nest, depth: int) -> None:
+        self.steps.scratch.update(dict.fromkeys(nest.outputs, depth))
+        self.steps.before[depth].append(Step(nest))
+
+    def _pack(self, operand: Operand, pack: str, placement: Placement) -> Expr:
+        layout = [
+            (a % step, const(step)) if within else (a // step, (a.extent + (step - 1)) // step)
+            for a, step, within in placement.dimensions(operand, pack)
+        ]
+        positions = tuple(position for position, _ in layout)
+        key = operand.copied, positions
+        if key not in self._packs:
+            tensor = Tensor("pack", tuple(extent for _, extent in layout), operand.expr.dtype)
+            copy = Write((tensor,), positions, (operand.copied,))
+            self._helper(Nest(tuple(operand.coordinates), (copy,)), placement.copy_depth(operand))
+            self._packs[key] = tensor
+        return self._packs[key][tuple(build.substitute_all(positions, operand.coordinates))]
+
+    def _check(self, operand: Operand, placement: Placement) -> Tensor:
+        """The sum of x * 0, which is NaN exactly if some x is not finite."""
+        dtype = operand.expr.dtype
+        flag = Tensor("finite", (), dtype)
+        total = Write((flag,), (), (operand.copied * 0,), reducers.simple("sum", dtype))
+        self._helper(Nest(tuple(operand.coordinates), (total,)), placement.copy_depth(operand))
+        return flag
+
+    def _prepare(self, n: int, placement: Placement, finishing: list[Step]) -> Write:
+        """Write number `n`, with whatever must initialise its memory and collect its result."""
+        nest, depth = placement.profile.nest, placement.result_depth(n)
+        write = nest.writes[n]
+        if write.reducer is None or not placement.resumes(n):
+            return write
+        cover = write.cover or write.index
+        spare = sorted(
+            (a for a in write.owned if a.is_axis and a not in nest.axes), key=lambda a: a.name
+        )
+        axes = (*(a for a in nest.axes if a in write.owned), *spare)
+        if not placement.is_staged(n):
+            self.steps.before[depth].append(
+                _fill(write.tensors, cover, axes, write.reducer.identity)
+            )
+            return replace(write, resumes=True)
+
+        shape, inner, whole = write.tensors[0].shape, write.index, cover
+        if write.cover is None:
+            inner = whole = tuple(sorted(axes, key=lambda a: a.name == placement.tiling.vector))
+            shape = tuple(a.extent for a in inner)
+        reducer = (
+            reducers.simple("sum", "float64") if placement.profile.long_sums[n] else write.reducer
+        )
+        shared = placement.is_shared(n)
+        if shared:
+            # A gap between the threads' copies keeps small ones off each other's cache lines.
+            size = Sizes().elements(Tensor("", shape, "")) * numpy_dtype(reducer.dtypes[0]).itemsize
+            gap = 1 + -(-_CACHE_LINE_PAIR // max(size, 1)) if size < 8 * _CACHE_LINE_PAIR else 1
+            shape = (self._chunk.extent, const(gap), *shape)
+            inner, whole = ((self._chunk, const(0), *part) for part in (inner, whole))
+        partials = partials_of(shape, reducer.dtypes)
+        self.steps.scratch.update(dict.fromkeys(partials, depth))
+        chunks = (self._chunk,) if shared else ()
+        self.steps.before[depth].append(_fill(partials, whole, chunks + axes, reducer.identity))
+        combined = collection(write, partials, whole)
+        collect = [combined] if shared else stores(write.tensors, cover, combined.values)
+        later = finishing if depth == self._innermost else self.steps.after[depth]
+        later.append(Step(Nest(axes + chunks, tuple(collect))))
+        return Write(partials, inner, write.values, write.reducer, write.cover and whole, True)
+
+
+def _fill(
+    tensors: Sequence[Tensor], at: tuple[Expr, ...], axes: tuple[Expr, ...], values: Sequence[Expr]
+) -> Step:
+    return Step(Nest(axes, tuple(stores(tensors, at, values))))

@@ -1,0 +1,100 @@
+"""The hardware model: the time of a config, and the terms that make it up."""
+
+import math
+from collections.abc import Sequence
+
+from adjoint.ir.expr import Tensor
+from schedules.cpu.config import Blocking, CpuConfig, Tiling
+from schedules.cpu.model.caches import MemoryModel
+from schedules.cpu.model.constants import FITTED
+from schedules.cpu.model.ports import CoreModel
+from schedules.cpu.model.traffic import TrafficModel
+from schedules.cpu.placement import Placement
+from schedules.cpu.profile import Profile
+from schedules.machine import Machine
+
+_HERTZ = 3e9
+
+
+class HardwareModel:
+    def __init__(
+        self, profiles: Sequence[Profile], needed: Sequence[Tensor], machine: Machine
+    ) -> None:
+        self._profiles, self._machine = profiles, machine
+        self._traffic = TrafficModel(profiles, needed, machine)
+        self._fresh = [
+            frozenset(t for earlier in profiles[:n] for t in earlier.nest.outputs)
+            for n in range(len(profiles))
+        ]
+        self._nests: dict[tuple[int, Tiling, Blocking], dict[str, float]] = {}
+
+    def seconds(self, config: CpuConfig) -> float:
+        cycles = sum(
+            self.nest(n, t, config.blocking)["cycles"] for n, t in enumerate(config.tilings)
+        )
+        return (cycles + FITTED.launch * (config.blocking.parallel > 0) + 100) / _HERTZ
+
+    def features(self, config: CpuConfig) -> dict[str, float]:
+        """Each nest's terms, weighted by its share of the time."""
+        nests = [self.nest(n, tiling, config.blocking) for n, tiling in enumerate(config.tilings)]
+        total = sum(terms["cycles"] for terms in nests)
+        features = {name: sum(t[name] * t["cycles"] for t in nests) / total for name in nests[0]}
+        return features | {
+            "cycles": math.log2(total),
+            "floor": sum(terms["floor"] for terms in nests) / total,
+            "nests": len(nests),
+            "vector_bytes": self._machine.vector_bytes,
+            "cores": self._machine.cores,
+        }
+
+    def nest(self, n: int, tiling: Tiling, blocking: Blocking) -> dict[str, float]:
+        key = n, tiling, blocking
+        if key not in self._nests:
+            self._nests[key] = self._terms(
+                n, Placement(self._profiles[n], tiling, blocking, self._fresh[n])
+            )
+        return self._nests[key]
+
+    def _terms(self, n: int, placement: Placement) -> dict[str, float]:
+        machine, traffic, profile = self._machine, self._traffic, placement.profile
+        core, memory = CoreModel(placement, machine.vector_registers), MemoryModel(placement)
+        working_set = traffic.working_set(placement.blocking.levels)
+
+        compute, near = core.cycles() + FITTED.block_entry, 0.0
+        l1_bytes, l1_runs = memory.refetched(machine.l1_bytes)
+        if working_set > FITTED.l1_usable * machine.l1_bytes:
+            near = (l1_bytes + sum(f.bytes for f in memory.whole)) / FITTED.l2_bytes + l1_runs
+        l2_bytes, l2_runs = memory.refetched(machine.l2_bytes)
+        refetch = l2_bytes / FITTED.l3_bytes + l2_runs * FITTED.far_run / 2
+        far = refetch + traffic.first_touches(n, placement, memory)
+        overlapped, in_turn = max(compute, near, far), compute + near * FITTED.l2_exposed + far
+        block = overlapped * FITTED.overlap + in_turn * (1 - FITTED.overlap)
+        block = block / profile.parts + traffic.false_sharing(placement, memory)
+
+        parallel = placement.trips[: placement.blocking.parallel]
+        units = math.prod(map(math.ceil, parallel))
+        share = min(math.ceil(units / machine.cores) / math.prod(parallel), 1)
+        (copies, launches), results = traffic.copies(placement), traffic.results(placement)
+        code = core.instructions * FITTED.remainder_code**placement.remainders
+        cycles = (block * math.prod(placement.trips) + copies) * share + results
+        cycles = cycles * (1 + code / FITTED.doubling_code) + launches * FITTED.launch
+        return (
+            core.features()
+            | placement.features()
+            | {
+                "cycles": cycles,
+                "floor": (compute * math.prod(placement.trips) + copies) * share + results,
+                "compute_share": compute / block,
+                "l2_share": near / block,
+                "memory_share": far / block,
+                "l2_refetch_share": refetch / block,
+                "l1_runs": l1_runs / block,
+                "streams": math.log2(sum(memory.streams)),
+                "copy_share": copies * share / cycles,
+                "result_share": results / cycles,
+                "imbalance": share * machine.cores,
+                "blocks_per_core": math.log2(1 + units / machine.cores),
+                "block_cycles": math.log2(block),
+                "working_set": math.log2(1 + working_set / machine.l2_bytes),
+            }
+        )

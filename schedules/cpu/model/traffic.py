@@ -1,0 +1,132 @@
+"""The cycles that a task spends on data beyond L2, on copies, and on partial results."""
+
+import math
+from collections.abc import Sequence
+
+from adjoint.ir.expr import Tensor, numpy_dtype
+from schedules.cpu.config import Blocking
+from schedules.cpu.lowering.plain import WORTH_THREADS
+from schedules.cpu.model.caches import MemoryModel, footprint
+from schedules.cpu.model.constants import FITTED
+from schedules.cpu.placement import Placement
+from schedules.cpu.profile import Profile
+from schedules.machine import Machine
+
+_TYPICAL_L3 = 24 * 2**20
+_FOLLOWED_STREAMS = 6
+
+Levels = tuple[tuple[str, int], ...]
+
+
+class TrafficModel:
+    def __init__(
+        self, profiles: Sequence[Profile], needed: Sequence[Tensor], machine: Machine
+    ) -> None:
+        self._profiles, self._machine = profiles, machine
+        written = {tensor for profile in profiles for tensor in profile.nest.outputs}
+        self._scratch = written.difference(needed)
+        arguments = {t for p in profiles for t in p.nest.inputs + p.nest.outputs} - self._scratch
+        cached = sum(map(profiles[0].sizes.bytes, arguments)) < _TYPICAL_L3
+        self._bandwidth = FITTED.l3_bytes if cached else FITTED.memory_bytes
+        self._working_sets: dict[Levels, float] = {}
+
+    def working_set(self, levels: Levels) -> float:
+        """The bytes that all the nests touch inside these block loops."""
+        if levels not in self._working_sets:
+            largest: dict[Tensor, float] = {}
+            for profile in self._profiles:
+                ranges = _ranges(profile, levels)
+                for access in profile.reads + profile.writes:
+                    size = footprint(access, ranges).bytes
+                    largest[access.tensor] = max(largest.get(access.tensor, 0), size)
+            self._working_sets[levels] = sum(largest.values())
+        return self._working_sets[levels]
+
+    def _resident(self, blocking: Blocking) -> Levels:
+        """The fewest block loops inside which everything fits in L2, else all of them."""
+        prefixes = [blocking.levels[:n] for n in range(len(blocking.levels) + 1)]
+        fitting = (
+            p for p in prefixes if self.working_set(p) < FITTED.l2_usable * self._machine.l2_bytes
+        )
+        return next(fitting, blocking.levels)
+
+    def first_touches(self, n: int, placement: Placement, memory: MemoryModel) -> float:
+        """The cycles in which one block of nest `n` fetches what is not already in L2."""
+        profile, resident = placement.profile, self._resident(placement.blocking)
+        # What overflows L2 comes back from L3, and from memory once it is many times larger.
+        fullness = self.working_set(resident) / self._machine.l2_bytes
+        evicted = 0.5 * min(max(fullness - 0.7, 0), 1) + 0.5 * min(fullness / 32, 1)
+        ranges = _ranges(profile, resident)
+        inner_blocks = math.prod(ranges[a] / extent for a, extent in placement.extents.items())
+        warm = self._scratch | {a.tensor for p in self._profiles[:n] for a in p.reads + p.writes}
+        packs, largest = dict(placement.tiling.packs), max(f.bytes for f in memory.whole)
+        size = runs = streams = 0.0
+        for k, (access, block) in enumerate(zip(memory.accesses, memory.whole, strict=True)):
+            copied = k in packs and placement.copy_depth(profile.operands[k]) > 0
+            repeated = not resident or resident[-1][0] not in access.strides
+            cold = not (copied or repeated or access.tensor in warm)
+            warm.add(access.tensor)
+            touched = footprint(access, ranges, memory.dense[k])
+            missed = (1.0 if cold else evicted) / inner_blocks
+            size += (
+                missed * touched.bytes * (FITTED.write_allocate if k >= len(profile.reads) else 1)
+            )
+            runs += missed * touched.runs
+            streams += memory.streams[k] * (block.bytes > 0.2 * largest) * (1 if cold else 0.3)
+        crowding = 1 + min(FITTED.stream_crowding * max(streams - _FOLLOWED_STREAMS, 0), 1.5)
+        return size * crowding / self._bandwidth + runs * FITTED.far_run
+
+    def false_sharing(self, placement: Placement, memory: MemoryModel) -> float:
+        """The cycles a block loses where threads write to alternating pieces of a tensor."""
+        if not placement.blocking.parallel:
+            return 0.0
+        profile, name, cycles = placement.profile, placement.blocking.levels[0][0], 0.0
+        for write, block in zip(profile.writes, memory.whole[len(profile.reads) :], strict=True):
+            if name in write.strides and write.tensor not in self._scratch:
+                piece = 4 * abs(write.strides[name]) * profile.extents[name] / self._machine.cores
+                cycles += FITTED.shared_line * block.bytes / max(piece, 32) * (piece < 1024)
+        return cycles
+
+    def copies(self, placement: Placement) -> tuple[float, int]:
+        """The cycles of all packing and checking, and the parallel launches that it adds."""
+        profile, cycles, launches = placement.profile, 0.0, 0
+        for k, pack in placement.tiling.packs:
+            operand, read, elements = profile.operands[k], profile.reads[k], profile.elements[k]
+            depth = placement.copy_depth(operand)
+            ranges = _ranges(profile, placement.blocking.levels[:depth])
+            source, times = footprint(read, ranges), math.prod(placement.trips[:depth])
+            per_element = 0.6
+            for a, step, within in placement.dimensions(operand, pack)[-1:]:
+                straight = a is next(reversed(operand.coordinates))
+                row = step if within else ranges.get(a.name) or max(profile.sizes.of(a.extent), 1)
+                filled = row / (math.ceil(row / profile.lanes) * profile.lanes)
+                moving = FITTED.copy_straight / profile.lanes if straight else FITTED.copy_turned
+                per_element = moving / filled + 2 / row
+            cycles += elements * per_element + FITTED.block_entry * times
+            if read.tensor not in placement.fresh:
+                fetching = source.bytes / self._bandwidth + source.runs * FITTED.far_run
+                cycles += FITTED.copy_exposed * times * fetching
+            size = elements * numpy_dtype(read.tensor.dtype).itemsize
+            if size / times > self._machine.l2_bytes / 2:
+                cycles += size / self._bandwidth
+            launches += depth == 0 and elements >= WORTH_THREADS
+        checked = profile.unmasked(placement.tiling)[1]
+        cycles += FITTED.finite_check * sum(operand.elements(profile.sizes) for operand in checked)
+        return cycles, launches
+
+    def results(self, placement: Placement) -> float:
+        """The cycles of filling and collecting results that pass through memory."""
+        profile, cycles = placement.profile, 0.0
+        for n, write in enumerate(profile.nest.writes):
+            if write.reducer and placement.resumes(n):
+                elements = sum(map(profile.sizes.elements, write.tensors))
+                each = FITTED.result_staged if placement.is_staged(n) else FITTED.result_in_place
+                if placement.is_shared(n):
+                    cycles += FITTED.result_shared * elements + 300
+                else:
+                    cycles += each * elements / self._machine.cores
+        return cycles
+
+
+def _ranges(profile: Profile, levels: Levels) -> dict[str, int]:
+    return profile.extents | {a: min(size, profile.extents[a]) for a, size in levels}

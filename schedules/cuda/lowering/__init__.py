@@ -1,0 +1,1 @@
+"""From a config to a loop program for a GPU."""

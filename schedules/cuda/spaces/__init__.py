@@ -1,0 +1,1 @@
+"""The configs of a CUDA kernel."""

@@ -1,0 +1,1 @@
+"""From TE to a validated program."""

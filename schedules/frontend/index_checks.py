@@ -1,0 +1,53 @@
+"""The part of a plan that turns a read outside its tensor into an error."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from adjoint.ir import build, reducers
+from adjoint.ir.expr import Tensor, const
+from adjoint.ir.stage import Stage, map_of
+from schedules.code.statements import If, Loop, Require, Statement
+from schedules.frontend.bounds import Check
+from schedules.frontend.program import Program
+
+
+def message_of(number: int) -> str:
+    """What compiled code says. It holds no names, so that equal programs share their code."""
+    return f"an index is out of range (check {number})"
+
+
+def size_checks(checks: Sequence[Check]) -> list[Statement]:
+    """These run on the host, before anything else. Sizes that fit cost a comparison or two."""
+    statements: list[Statement] = []
+    for number, check in enumerate(checks):
+        if not check.reads_data:
+            search: Statement = Require(~check.strays, "ValueError", message_of(number))
+            for a in reversed(check.axes):
+                search = Loop(a, [search])
+            statements.append(If(check.possible, [search]))
+    return statements
+
+
+def data_checks(program: Program) -> tuple[Program, dict[int, Tensor]]:
+    """A program that sets a flag for each check on data, and those flags by number.
+
+    It computes again the maps that it needs, which leaves the main program's fusion as it is.
+    Its inputs are the main program's, and results of its reductions and extern operators.
+    """
+    flags, stages = {}, []
+    for number, check in enumerate(program.checks):
+        if check.reads_data:
+            flags[number] = Tensor(f"strayed{number}", (), "int32")
+            value = build.select(check.strays, const(1, "int32"), 0)
+            total = reducers.simple("max", "int32") if check.axes else None
+            stages.append(Stage((flags[number],), (), (value,), check.axes, total))
+    needed = dict.fromkeys(tensor for stage in stages for tensor in stage.inputs)
+    for stage in reversed(program.stages):
+        if stage.outputs[0] in needed and (own := map_of(stage)):
+            del needed[stage.outputs[0]]
+            needed |= dict.fromkeys(stage.inputs)
+            stages.insert(0, own)
+    checking = replace(
+        program, inputs=tuple(needed), outputs=tuple(flags.values()), stages=tuple(stages)
+    )
+    return checking, flags

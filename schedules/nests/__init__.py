@@ -1,0 +1,1 @@
+"""Loop nests, and what every target needs to know about one."""

@@ -1,0 +1,127 @@
+"""Loop nests: one iteration space that computes any number of tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from adjoint.ir import build, index
+from adjoint.ir.expr import TRUE, Expr, Tensor, const, loads
+from adjoint.ir.reducers import Reducer
+from adjoint.ir.stage import Stage
+
+Rewrite = Callable[[Sequence[Expr]], Sequence[Expr]]
+
+
+@dataclass(frozen=True)
+class Write:
+    """tensors[index] = values, reduced over every axis of the nest that `index` leaves out.
+
+    Points whose index is out of bounds write nothing. A scatter's index may repeat, or miss
+    elements. Its `cover` spans all that it may touch, with axes of its own:
+
+                                   index        cover     owned
+        y[i] += x[i, k]            (i,)         None      {i}
+        y[ids[i], d] += x[i, d]    (ids[i], d)  (row, d)  {row, d}
+
+    So threads may share out d, but not i, and the elements to start at zero are y[row, d].
+    """
+
+    tensors: tuple[Tensor, ...]
+    index: tuple[Expr, ...]
+    values: tuple[Expr, ...]
+    reducer: Reducer | None = None
+    cover: tuple[Expr, ...] | None = None
+    resumes: bool = False  # the tensors already hold a partial result to add to
+
+    @functools.cached_property
+    def targets(self) -> tuple[Expr, ...]:
+        return tuple(tensor[self.index] for tensor in self.tensors)
+
+    @functools.cached_property
+    def indexed(self) -> frozenset[Expr]:
+        return self.targets[0].vars
+
+    @functools.cached_property
+    def owned(self) -> frozenset[Expr]:
+        """Axes along which different points never write the same element."""
+        return self.indexed if self.cover is None else self.tensors[0][self.cover].vars
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Reductions take in only the points `where` holds; a nest with a plain store has none."""
+
+    axes: tuple[Expr, ...]
+    writes: tuple[Write, ...]
+    where: Expr = TRUE
+
+    @classmethod
+    def of(cls, stage: Stage) -> Nest:
+        write = Write(stage.outputs, stage.axes, stage.values, stage.reducer)
+        nest = cls(stage.axes + stage.reduce_axes, (write,), stage.where)
+        return nest.without_unit_axes()
+
+    @functools.cached_property
+    def values(self) -> tuple[Expr, ...]:
+        return tuple(value for write in self.writes for value in write.values)
+
+    @functools.cached_property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.where, *self.values, *(i for write in self.writes for i in write.index))
+
+    @functools.cached_property
+    def reads(self) -> tuple[Expr, ...]:
+        return tuple(loads(self.exprs))
+
+    @functools.cached_property
+    def targets(self) -> tuple[Expr, ...]:
+        return tuple(target for write in self.writes for target in write.targets)
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(read.value for read in self.reads))
+
+    @functools.cached_property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(target.value for target in self.targets))
+
+    def reduced(self, write: Write) -> tuple[Expr, ...]:
+        return tuple(axis for axis in self.axes if axis not in write.owned)
+
+    def rewritten(self, rewrite: Rewrite) -> Nest:
+        """Applies `rewrite` to every expression at once, the written elements included."""
+        parts = [(*w.targets, *w.values, *(w.cover or ())) for w in self.writes]
+        results = iter(rewrite([self.where, *(expr for part in parts for expr in part)]))
+        where, writes = next(results), []
+        for write in self.writes:
+            targets = [next(results) for _ in write.tensors]
+            values = tuple(next(results) for _ in write.values)
+            cover = write.cover and tuple(next(results) for _ in write.cover)
+            tensors = tuple(target.value for target in targets)
+            writes.append(
+                Write(tensors, targets[0].args, values, write.reducer, cover, write.resumes)
+            )
+        return Nest(self.axes, tuple(writes), where)
+
+    def substituted(self, mapping: Mapping[Expr, Expr], axes: Sequence[Expr]) -> Nest:
+        nest = self.rewritten(lambda exprs: build.substitute_all(exprs, mapping))
+        return replace(nest, axes=tuple(axes))
+
+    def renamed(self, mapping: Mapping[Expr, Expr]) -> Nest:
+        return self.substituted(mapping, [mapping.get(axis, axis) for axis in self.axes])
+
+    def without_unit_axes(self) -> Nest:
+        units = {axis: const(0) for axis in self.axes if axis.extent.equals(1)}
+        return self.substituted(units, [a for a in self.axes if a not in units]) if units else self
+
+
+@functools.lru_cache(maxsize=4096)
+def offset(access: Expr) -> Expr:
+    """The position of a load in its tensor's row-major storage."""
+    return index.row_major(access.args, access.value.shape)
+
+
+def element_count(extents: Sequence[Expr]) -> Expr:
+    return functools.reduce(index.multiply, extents, const(1))

@@ -1,0 +1,1 @@
+"""From a user's formula to its forward and backward programs, for any framework."""

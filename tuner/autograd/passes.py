@@ -1,0 +1,130 @@
+"""Forward and backward as separate kernels, and which tensors pass from one to the other."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from tvm import te
+
+import adjoint
+from adjoint.ir.expr import is_float
+from adjoint.ir.stage import Node
+from adjoint.ir.tvm.from_te import Importer, TensorKey, producers_first, tensor_key
+from schedules.work import Sizes, arithmetic
+
+_OPERATIONS_PER_BYTE = 8
+"""What it costs to write a byte, hold it and read it back, in a vector lane's operations."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """`outputs` as a function of `inputs`.
+
+    `given` are intermediates that an earlier pass computed. They only spare work: derivatives go
+    through them to `inputs`, so a backward pass can itself be differentiated.
+    """
+
+    inputs: Sequence[te.Tensor]
+    outputs: Sequence[te.Tensor]
+    given: Sequence[te.Tensor] = ()
+
+    @property
+    def arguments(self) -> list[te.Tensor]:
+        return [*self.inputs, *self.given]
+
+    @functools.cached_property
+    def float_outputs(self) -> tuple[int, ...]:
+        return float_positions(self.outputs)
+
+    def backward(self, wanted: Sequence[int], seeded: Sequence[int]) -> Pass:
+        """The gradients of the `wanted` inputs, from the inputs that they depend on and then a
+        head for each `seeded` output."""
+        outputs = [self.outputs[n] for n in seeded]
+        heads = [te.placeholder(y.shape, y.dtype, f"{y.name}_head") for y in outputs]
+        gradients = list(adjoint.differentiate(outputs, [self.inputs[n] for n in wanted], heads))
+        return Pass([*read_by(gradients, self.inputs), *heads], gradients)
+
+    def worth_saving(self, backward: Pass) -> list[te.Tensor]:
+        """What `backward` needs that does not depend on a head, and is cheaper to keep than to
+        compute again. Nothing larger than the inputs and outputs together is kept."""
+        costs = _Costs(self, backward)
+        cheapest: dict[TensorKey, float] = {}
+        for key in costs.tensors:
+            cheapest[key] = min(costs.keep(key), costs.compute(key, cheapest))
+        chosen = [
+            t for key, t in costs.tensors.items() if cheapest[key] == costs.keep(key) < math.inf
+        ]
+        frontier = _keys(read_by(backward.outputs, chosen, chosen))
+        # Each was priced alone, but one may be cheap to compute from another that is kept.
+        kept, remaining = [], dict[TensorKey, float]()
+        for key, tensor in costs.tensors.items():
+            remaining[key] = costs.compute(key, remaining)
+            if key in frontier and costs.keep(key) <= remaining[key]:
+                kept.append(tensor)
+                remaining[key] = 0.0
+        return read_by(backward.outputs, kept, kept)
+
+
+class _Costs:
+    """Prices the intermediates of a backward pass that the forward pass could compute."""
+
+    def __init__(self, forward: Pass, backward: Pass) -> None:
+        self._importer, self._sizes = Importer(), Sizes()
+        self._given = _keys(forward.given)
+        self._largest = sum(map(self._bytes, [*forward.inputs, *forward.outputs]))
+        self._work: dict[TensorKey, float] = {}
+        self.tensors: dict[TensorKey, te.Tensor] = {}
+        known = _keys(forward.inputs)
+        for op in producers_first(backward.outputs):
+            if not isinstance(op, te.PlaceholderOp) and _keys(op.input_tensors) <= known:
+                work = sum(map(self._operations, self._importer.stages(op)))
+                for tensor in map(op.output, range(op.num_outputs)):
+                    key = tensor_key(tensor)
+                    self.tensors[key], self._work[key] = tensor, work
+                    known.add(key)
+
+    def keep(self, key: TensorKey) -> float:
+        size = self._bytes(self.tensors[key])
+        if key in self._given:
+            return 0.0
+        return _OPERATIONS_PER_BYTE * size if 0 < size <= self._largest else math.inf
+
+    def compute(self, key: TensorKey, sources: dict[TensorKey, float]) -> float:
+        """Given what each of the earlier intermediates costs."""
+        reads = _keys(self.tensors[key].op.input_tensors)
+        return self._work[key] + sum(sources.get(read, 0.0) for read in reads)
+
+    def _bytes(self, tensor: te.Tensor) -> int:
+        return self._sizes.bytes(self._importer.tensor(tensor))
+
+    def _operations(self, node: Node) -> float:
+        if not (stage := node.equation):
+            return math.inf
+        each = arithmetic(stage.values) + (2 if stage.reducer else 0)
+        return self._sizes.points(stage.axes + stage.reduce_axes) * each
+
+
+def float_positions(tensors: Sequence[te.Tensor]) -> tuple[int, ...]:
+    return tuple(n for n, tensor in enumerate(tensors) if is_float(str(tensor.dtype)))
+
+
+def read_by(
+    outputs: Sequence[te.Tensor], candidates: Iterable[te.Tensor], given: Collection[te.Tensor] = ()
+) -> list[te.Tensor]:
+    """The `candidates` that `outputs` depend on, not looking behind `given`."""
+    sources = (t for op in producers_first(outputs, given) for t in op.input_tensors)
+    used = _keys(sources) | _keys(outputs)
+    return [tensor for tensor in candidates if tensor_key(tensor) in used]
+
+
+def positions(tensors: Iterable[te.Tensor], among: Sequence[te.Tensor]) -> list[int]:
+    """Where each of `tensors` stands in `among`; those that are not there are left out."""
+    places = {tensor_key(tensor): n for n, tensor in enumerate(among)}
+    return [places[key] for key in map(tensor_key, tensors) if key in places]
+
+
+def _keys(tensors: Iterable[te.Tensor]) -> set[TensorKey]:
+    return set(map(tensor_key, tensors))

@@ -1,0 +1,1 @@
+"""From a program and its configs to a kernel."""

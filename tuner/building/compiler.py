@@ -1,0 +1,148 @@
+"""From a program and a choice of configs to a kernel, through the disk cache."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import tvm
+
+from schedules import Machine, Plan, Program, build
+from schedules.fingerprint import fingerprint
+from schedules.task import ConfigError, Task
+from tuner.building import cache
+from tuner.errors import LogWarning
+from tuner.log.history import Choice, History, SizeValues
+from tuner.log.logfile import Index, Logs, paths_of
+from tuner.log.records import Config
+from tuner.runtime.binary import Binary, source_of
+from tuner.runtime.code import Code
+from tuner.runtime.hardware import Requirements, device_name
+from tuner.runtime.kernel import Kernel
+from tuner.runtime.provenance import Origin
+from tuner.runtime.signature import Signature
+
+_NO_LOG = "no log was given"
+
+
+def compile(
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    target: Any = "llvm",
+    *,
+    log: Logs | None = None,
+    sizes: Mapping[str, int] | None = None,
+    device: str | None = None,
+    symbol: str = "main",
+) -> Kernel:
+    """Builds a kernel without searching: the best configs in `log`, else the defaults.
+
+    `sizes` are the symbolic sizes to optimise for; the kernel still serves all sizes.
+    `device` takes the records of a device named in the log, when compiling for another machine.
+    `symbol` names the compiled function, for linking several kernels into one library.
+    """
+    if not (symbol.isidentifier() and symbol.isascii()):
+        raise ValueError(f"symbol must be a C identifier, not {symbol!r}")
+    program, machine = Program.from_te(inputs, outputs), Machine.of(target)
+    wanted = sizes_of(program, sizes) if sizes else None
+    if log is None:
+        return kernel_for(program, machine, Choice(wanted or ()), symbol)
+    paths = paths_of(log)
+    present = [path for path in paths if path.exists()]
+    index, device = Index(present), device or device_name(machine)
+    history = History(index.records(program.key), machine.target, device)
+    if present and not history.best_step(program.key, wanted):
+        # Other programs may have kernels in common with this one.
+        plan = plan_for(program, machine, history.choice(program.key, wanted).sizes, None)
+        records = index.records(program.key, {task.key for task in plan.tasks})
+        history = History(records, machine.target, device)
+    choice = history.choice(program.key, wanted)
+    kernel = kernel_for(program, machine, choice, symbol)
+
+    def explained(origin: Origin) -> Origin:
+        if origin.fallback != _NO_LOG:
+            return origin
+        why = (
+            history.why_nothing_for(program.key, origin.kernel, choice.sizes)
+            if present
+            else "the log does not exist"
+        )
+        return msgspec.structs.replace(origin, fallback=why)
+
+    kernel.origins = tuple(map(explained, kernel.origins))
+    if missed := [origin for origin in kernel.origins if origin.fallback]:
+        warnings.warn(
+            f"{', '.join(map(str, paths))}: {len(missed)} of {len(kernel.origins)} kernels are not "
+            f"tuned (see kernel.origins). {missed[0]}",
+            LogWarning,
+            stacklevel=2,
+        )
+    return kernel
+
+
+def sizes_of(program: Program, sizes: Mapping[str, int]) -> SizeValues:
+    """The user's sizes in the program's order, which is how logs hold them."""
+    return tuple(map(Signature.of(program).bind([], sizes).__getitem__, program.sizes))
+
+
+def plan_for(program: Program, machine: Machine, sizes: SizeValues, fusion: Config | None) -> Plan:
+    return Plan(program, machine, fusion, dict(zip(program.sizes, sizes, strict=False)) or None)
+
+
+def resolve(program: Program, machine: Machine, choice: Choice) -> tuple[Plan, list[Origin]]:
+    """The plan and each kernel's config, with defaults in place of what no longer applies."""
+    try:
+        plan = plan_for(program, machine, choice.sizes, choice.fusion)
+    except ConfigError:
+        plan = plan_for(program, machine, choice.sizes, None)
+    tasks = {task.key: task for task in plan.tasks}
+    return plan, [_origin(task, choice.configs.get(key)) for key, task in tasks.items()]
+
+
+def _origin(task: Task, config: Config | None) -> Origin:
+    if config is None:
+        return Origin(task.key, task.summary, task.default(), _NO_LOG)
+    try:
+        task.estimate(config)
+    except ConfigError as error:
+        return Origin(
+            task.key, task.summary, task.default(), f"its logged config is stale ({error})"
+        )
+    return Origin(task.key, task.summary, config, None)
+
+
+def configs_of(origins: Sequence[Origin]) -> dict[str, Config]:
+    return {origin.kernel: origin.config for origin in origins}
+
+
+def kernel_for(program: Program, machine: Machine, choice: Choice, symbol: str = "main") -> Kernel:
+    requirements = Requirements.of(machine)
+    if requirements.gpu_arch and requirements.unmet():  # TVM could not load device code back
+        module, origins = _built(program, machine, choice, symbol)
+        source = source_of(module)
+    else:
+        binary, origins, module = binary_for(program, machine, choice, symbol)
+        module, source = binary.load() if module is None else module, binary.source
+    code = Code(module, source, requirements, symbol, gpu=machine.gpu)
+    return Kernel(Signature.of(program), code, origins)
+
+
+def binary_for(
+    program: Program, machine: Machine, choice: Choice, symbol: str = "main"
+) -> tuple[Binary, list[Origin], Any]:
+    """The last is the module, if it had to be built."""
+    checks = fingerprint([(c.strays, c.possible) for c in program.checks if program.raises])
+    key = cache.key_of(program.key, checks, machine.target, choice, symbol)
+    if entry := cache.fetch(key):
+        return *entry, None
+    module, origins = _built(program, machine, choice, symbol)
+    cache.store(key, binary := Binary.of(module), origins)
+    return binary, origins, module
+
+
+def _built(
+    program: Program, machine: Machine, choice: Choice, symbol: str
+) -> tuple[Any, list[Origin]]:
+    plan, origins = resolve(program, machine, choice)
+    function = plan.schedule(configs_of(origins)).mod["main"].with_attr("global_symbol", symbol)
+    return build(tvm.IRModule({symbol: function}), machine), origins

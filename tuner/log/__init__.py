@@ -1,0 +1,1 @@
+"""The tuning log: its lines, its file, and the best choices in it."""

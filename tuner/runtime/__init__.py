@@ -1,0 +1,1 @@
+"""Calls, saves and loads compiled kernels. Deployment needs nothing above this."""
