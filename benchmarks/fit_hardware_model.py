@@ -12,7 +12,7 @@ import numpy as np
 from schedules.space import descend
 from tuner.search.train_model import logged_groups
 
-_FACTORS = 1.3, 1 / 1.3
+_FACTORS = 1.25, 1 / 1.25, 3, 1 / 3
 _LEAST_GAIN = 0.002
 
 

@@ -46,3 +46,11 @@ def test_only_the_clipped_gradient_converges(run):
     true, clipped = run("clipped_gradients")
     assert not true[1] < true[0]
     assert clipped[0] > 1000 and clipped[1] < 0.01
+
+
+def test_the_architecture_page_shows_what_the_compiler_prints(capsys):
+    runpy.run_path(str(EXAMPLES / "inside.py"))
+    page = (EXAMPLES.parent / "docs" / "architecture.md").read_text()
+    levels = capsys.readouterr().out.strip().split("\n\n")
+    assert len(levels) == 3
+    assert [level for level in levels if f"```text\n{level}\n```" not in page] == []

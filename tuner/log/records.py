@@ -1,4 +1,4 @@
-"""The lines of a tuning log. docs/tuning.md describes the format."""
+"""The lines of a tuning log. docs/logs.md describes the format."""
 
 import functools
 import importlib.metadata

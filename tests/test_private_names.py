@@ -1,0 +1,77 @@
+"""What we use of TVM and PyTorch beyond their documentation. An upgrade fails here first."""
+
+import ast
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import tvm
+from tvm import te, tirx, topi
+
+from adjoint.ir.tvm import private
+from schedules.gpus import architectures
+from tuner.host import private_torch
+
+ROOT = Path(__file__).parent.parent
+SOURCES = {
+    str(path.relative_to(ROOT)): path.read_text()
+    for package in ("adjoint", "schedules", "tuner")
+    for path in (ROOT / package).rglob("*.py")
+}
+
+
+def test_only_two_files_use_private_names():
+    pattern = r"_ffi_api|__chandle__|get_global_func|torch\._|\._C\b|\._cdata|_current_level"
+    users = {name for name, text in SOURCES.items() if re.search(pattern, text)}
+    assert users == {"adjoint/ir/tvm/private.py", "tuner/host/private_torch.py"}
+
+
+def test_only_the_host_package_rebinds_a_global():
+    for name, text in SOURCES.items():
+        if any(isinstance(node, ast.Global) for node in ast.walk(ast.parse(text))):
+            assert name.startswith("tuner/host/")
+
+
+@pytest.mark.parametrize("name", private.FUNCTIONS)
+def test_tvm_has_the_function(name):
+    if name == "load_cuda" and not architectures():
+        pytest.skip("it needs a CUDA driver; the tests on the mock driver call it")
+    assert callable(private.function(name))
+
+
+def test_tvm_builds_operations_from_their_parts():
+    x = te.placeholder((3,), name="x")
+    doubled, summed = (x * 2).op, topi.cumsum(x).op
+    (twin,) = private.compute_op("twin", "tag", doubled.axis, doubled.body)
+    assert (twin.name, twin.op.tag, twin.op.input_tensors[0].name) == ("twin", "tag", "x")
+    (twin,) = private.extern_like(summed, "twin", [te.placeholder(x.shape, name="y")])
+    assert twin.op.input_tensors[0].name == "y"
+
+
+def test_tvm_nodes_have_addresses_and_tensors_have_views():
+    total = tirx.Var("a", "int32") + tirx.Var("b", "int32")
+    assert private.address_of(total.a) == private.address_of(total.a) != private.address_of(total.b)
+    ones = tvm.runtime.tensor(np.ones((2, 2), "float32"))
+    assert private.view(ones, [4], "uint32").numpy().tolist() == [0x3F800000] * 4
+
+
+def test_pytorch_counts_the_holders_of_a_storage():
+    storage = torch.UntypedStorage(4)
+    assert private_torch.holders(storage) == 1
+    tensor = torch.empty(0).set_(storage)
+    assert private_torch.holders(storage) == 2, tensor
+
+
+def test_pytorch_tells_its_modes():
+    assert not private_torch.is_autocast_on() and not private_torch.is_forward_mode_on()
+    with torch.autocast("cpu"), torch.autograd.forward_ad.dual_level():
+        assert private_torch.is_autocast_on() and private_torch.is_forward_mode_on()
+    x = torch.ones(1, requires_grad=True)
+    with private_torch.below_autograd():
+        assert not (x * 2).requires_grad
+
+
+def test_pytorch_exports_its_threads():
+    assert all(map(private_torch.c_function, ["torch_parallel_for", "torch_get_num_threads"]))
