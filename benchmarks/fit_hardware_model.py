@@ -14,6 +14,7 @@ from tuner.search.train_model import logged_groups
 
 _FACTORS = 1.25, 1 / 1.25, 3, 1 / 3
 _LEAST_GAIN = 0.002
+_SHARES = "overlap", "exposed"  # which the model also takes from 1
 
 
 def fit(logs: list[str], kind: str) -> tuple[dict[str, float], float, float]:
@@ -39,7 +40,8 @@ def fit(logs: list[str], kind: str) -> tuple[dict[str, float], float, float]:
         return known[values]
 
     def scaling(n: int):
-        return lambda values: [(*values[:n], values[n] * f, *values[n + 1 :]) for f in _FACTORS]
+        most = 1 if names[n] in _SHARES else np.inf
+        return lambda old: [(*old[:n], min(old[n] * f, most), *old[n + 1 :]) for f in _FACTORS]
 
     best = descend(start, list(map(scaling, range(len(names)))), error, _LEAST_GAIN)
     vars(record).update(zip(names, start, strict=True))
