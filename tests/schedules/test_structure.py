@@ -57,7 +57,7 @@ def test_sibling_gradients_share_a_nest_unless_the_knob_says_otherwise():
 def test_an_exp_that_the_gradient_needs_again_is_computed_once():
     def exponentials(**fusion):
         (task,) = step_plan("cross_entropy", **fusion).tasks
-        return sum(e.op == "exp" for nest in task._group.nests for e in walk(nest.values))
+        return sum(e.op == "exp" for nest in task.group.nests for e in walk(nest.values))
 
     assert (exponentials(), exponentials(recompute=100)) == (1, 2)
 
@@ -73,7 +73,7 @@ def test_the_gradient_of_a_gather_is_a_scatter():
 
 def nests_of_step(inputs, output):
     plan = plan_of(*tuner.training_step(inputs, output), TWO_CORES)
-    return [nest for task in plan.tasks for nest in task._group.nests]
+    return [nest for task in plan.tasks for nest in task.group.nests]
 
 
 def test_a_transposed_convolution_multiplies_no_inserted_zeros():
