@@ -8,6 +8,8 @@ from adjoint.printing import equations
 from adjoint.result import DifferentiationResult
 from adjoint.rules import cumulative, scatter  # noqa: F401  (importing them registers their rules)
 from adjoint.rules.registry import register_gradient
+from adjoint.running import cummax, logcumsumexp
+from adjoint.scans import scan
 
 __all__ = [
     "DiffBuildingBlock",
@@ -18,9 +20,12 @@ __all__ = [
     "NotDifferentiableError",
     "check_gradients",
     "collapse_sum_like",
+    "cummax",
     "differentiate",
     "equations",
+    "logcumsumexp",
     "or_zero",
     "register_gradient",
+    "scan",
     "stop_gradient",
 ]

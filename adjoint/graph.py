@@ -6,13 +6,16 @@ from typing import Any
 
 from tvm import te, tirx
 
+from adjoint.errors import NotDifferentiableError
 from adjoint.gather import Names
 from adjoint.gather.coverage import never_empty
 from adjoint.ir import build
 from adjoint.ir.expr import Expr, Tensor, const
+from adjoint.ir.scan import Scan
 from adjoint.ir.stage import Node, Nodes, Stage, equations_in
-from adjoint.ir.tvm.from_te import Importer, producers_first
+from adjoint.ir.tvm.from_te import Importer
 from adjoint.ir.tvm.to_te import Exporter
+from adjoint.ir.tvm.walks import producers_first, sources_of
 
 _GATE_TAG = "adjoint.gate"
 
@@ -77,6 +80,45 @@ class Graph:
         self._tags.update(dict.fromkeys(stage.outputs, _GATE_TAG if is_gate else ""))
         return stage.outputs[0]
 
+    def add_tagged(self, stage: Stage, tag: str) -> None:
+        self.add(stage)
+        self._tags.update(dict.fromkeys(stage.outputs, tag))
+
+    def add_scan(self, scan: Scan, is_gate: bool) -> None:
+        self._stages.update(dict.fromkeys(scan.outputs, scan))
+        self._tags.update(dict.fromkeys(scan.outputs, _GATE_TAG if is_gate else ""))
+
+    def placeholder(self, tensor: Tensor) -> Tensor:
+        shape = [self.exporter.expr(extent, {}) for extent in tensor.shape]
+        self.importer.bind(te.placeholder(shape, tensor.dtype, tensor.name), tensor)
+        return tensor
+
+    def stages_between(
+        self, sources: Iterable[Tensor], results: Iterable[Tensor], given: Iterable[Tensor]
+    ) -> list[Stage]:
+        """Those behind `results` that depend on `sources`, producers first."""
+        reached, seen, stages = set(sources), set(given), []
+        stack = [(tensor, False) for tensor in results]
+        while stack:
+            tensor, expanded = stack.pop()
+            if expanded and not reached.isdisjoint((node := self.producer(tensor)).inputs):
+                if not node.equation:
+                    raise NotDifferentiableError(
+                        f"a rule for the body of a scan uses the opaque operator {tensor.name!r}: "
+                        "write it with te.compute"
+                    )
+                reached.update(node.outputs)
+                stages.append(node.equation)
+            elif not expanded and tensor not in seen and not self._is_placeholder(tensor):
+                node = self.producer(tensor)
+                seen.update(node.outputs)
+                stack += [(tensor, True), *((source, False) for source in node.inputs)]
+        return stages
+
+    def _is_placeholder(self, tensor: Tensor) -> bool:
+        exported = self.importer.te_tensors.get(tensor)
+        return exported is not None and isinstance(exported.op, te.PlaceholderOp)
+
     def add_like(self, stage: Stage, original: Stage, images: dict[Tensor, Tensor]) -> None:
         """Adds a variant of `original`, and notes in `images` which outputs correspond."""
         self.add(stage)
@@ -109,8 +151,8 @@ class Graph:
             if stack[-1] in exported:
                 stack.pop()
                 continue
-            stage = self.equation(stack[-1])
-            stage = stage.reading({t: self.reliable(t) for t in stage.inputs if t in exported})
+            stage = self._stages[stack[-1]]
+            stage = stage.renamed({t: self.reliable(t) for t in stage.inputs if t in exported})
             if missing := [source for source in stage.inputs if source not in exported]:
                 stack += missing
                 continue
@@ -130,7 +172,7 @@ class Graph:
                 stack.pop()
                 continue
             op = self.importer.te_tensors[stack[-1]].op
-            sources = [self.tensor(source) for source in op.input_tensors]
+            sources = [self.tensor(source) for source in sources_of(op)]
             if missing := [source for source in sources if source not in self._reliable]:
                 stack += missing
                 continue

@@ -8,7 +8,9 @@ from tvm import te
 from adjoint.arguments import tensor_list
 from adjoint.ir.expr import Tensor
 from adjoint.ir.text import format_node
-from adjoint.ir.tvm.from_te import Importer, producers_first
+from adjoint.ir.tvm.from_te import Importer
+from adjoint.ir.tvm.private import outputs_of
+from adjoint.ir.tvm.walks import body_of, producers_first
 
 
 def equations(tensors: te.Tensor | Sequence[te.Tensor], given: Sequence[te.Tensor] = ()) -> str:
@@ -38,8 +40,9 @@ def equations(tensors: te.Tensor | Sequence[te.Tensor], given: Sequence[te.Tenso
     sources = [op.output(0) for op in ops if isinstance(op, te.PlaceholderOp)] + given
     lines = [f"{t.name}: {_type(t)}" for t in map(declare, sources) if t]
     for op in ops:
-        for n in range(op.num_outputs):
-            declare(op.output(n))
+        inner = body_of(op) if isinstance(op, te.ScanOp) else []
+        for tensor in (tensor for each in (op, *inner) for tensor in outputs_of(each)):
+            declare(tensor)
         for stage in importer.stages(op):
             first, *rest = format_node(stage).split("\n")
             lines += [f"{first}  # {', '.join(map(_type, stage.outputs))}", *rest]

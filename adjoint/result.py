@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tvm import te
 
-from adjoint.ir.tvm.from_te import tensor_key
+from adjoint.ir.tvm.walks import tensor_key
 
 Value = TypeVar("Value")
 

@@ -16,7 +16,7 @@ from tvm import te, topi
 from workloads import WORKLOADS, Workload
 
 import adjoint
-from adjoint.ir.tvm.from_te import producers_first
+from adjoint.ir.tvm.walks import producers_first
 
 WORKLOAD_TARGET_MS = 100
 RESNET_TARGET_MS = 2000

@@ -16,6 +16,7 @@ from schedules.code.function import FunctionBuilder
 from schedules.code.statements import Block, Statement
 from schedules.fingerprint import fingerprint
 from schedules.fusion.groups import Group
+from schedules.fusion.scans.consumers import Breadth
 from schedules.machine import Machine
 from schedules.task import Config, Task
 from schedules.work import Sizes
@@ -25,6 +26,7 @@ from schedules.work import Sizes
 class Backend:
     workers: Callable[[Machine], int]
     """How many independent blocks keep the machine busy."""
+    breadth: Callable[[Machine], Breadth]
     task: Callable[[Group, tuple[Tensor, ...], Machine, Sizes], Task]
     """The task for a group, given the outputs that are needed outside it."""
     function: Callable[[Machine, Sequence[Tensor], Sequence[Expr], Block], FunctionBuilder]

@@ -21,7 +21,7 @@ from schedules.frontend.index_checks import data_checks, size_checks
 from schedules.frontend.program import Program
 from schedules.fusion.greedy import each
 from schedules.fusion.groups import Group
-from schedules.fusion.pipeline import KNOBS, fuse
+from schedules.fusion.pipeline import fuse, knobs_of
 from schedules.machine import Machine
 from schedules.task import Config, ConfigError, Task
 from schedules.work import Sizes
@@ -41,10 +41,11 @@ class Plan:
     ) -> None:
         self.program, self.machine = program, machine
         self._backend = backend_for(machine)
-        defaults = {knob: choices[0] for knob, choices in KNOBS.items()}
+        self._knobs = knobs_of(program)
+        defaults = {knob: choices[0] for knob, choices in self._knobs.items()}
         self.fusion: Config = {**defaults, **self._backend.fusion, **(fusion or {})}
         for knob, choice in self.fusion.items():
-            if choice not in KNOBS.get(knob, ()):
+            if choice not in self._knobs.get(knob, ()):
                 raise ConfigError(f"{choice!r} is not a choice of the fusion knob {knob!r}")
         self._given_sizes = dict(sizes or {})
         if unknown := self._given_sizes.keys() - program.sizes.keys():
@@ -56,7 +57,9 @@ class Plan:
 
     def _tasks(self, program: Program) -> list[Task]:
         backend, machine, sizes = self._backend, self.machine, self._sizes
-        steps = fuse(program, self.fusion, sizes, backend.workers(machine))
+        steps = fuse(
+            program, self.fusion, sizes, backend.workers(machine), backend.breadth(machine)
+        )
         steps = each(steps, Group, lambda group: backend.regroup(group, machine, sizes))
         needed = set(program.outputs).union(*(step.inputs for step in steps))
         return [self._task(step, needed) for step in steps]
@@ -71,7 +74,7 @@ class Plan:
     def fusion_knobs(self) -> dict[str, tuple[Any, ...]]:
         """The knobs and choices that give this program different tasks."""
         knobs = {}
-        for knob, choices in KNOBS.items():
+        for knob, choices in self._knobs.items():
             distinct = {self._task_keys(): self.fusion[knob]}
             for choice in (c for c in choices if c != self.fusion[knob]):
                 fusion = self.fusion | {knob: choice}

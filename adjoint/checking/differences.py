@@ -11,12 +11,13 @@ from tvm import te
 
 from adjoint.api import differentiate
 from adjoint.arguments import as_list, tensor_list
-from adjoint.checking.runner import Runner
+from adjoint.checking.runner import Runner, runner_for
 from adjoint.graph import Graph
 from adjoint.ir.evaluate import Array, shape_at
 from adjoint.ir.expr import INDEX, Tensor, is_float, numpy_dtype
 from adjoint.ir.input_ranges import drawn, integer_ranges
-from adjoint.ir.tvm.from_te import producers_first
+from adjoint.ir.scan import flattened
+from adjoint.ir.tvm.walks import producers_first
 from adjoint.reverse.graph_pass import EdgeRule, Override
 
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
@@ -147,7 +148,7 @@ class _Point:
         rng: np.random.Generator,
     ) -> None:
         self.rng, self._graph = rng, Graph()
-        self._stages = self._graph.stages_behind(outputs)
+        self._stages = flattened(self._graph.stages_behind(outputs))
         if scalars := [v.name for v, e in self._graph.importer.sizes.items() if e.dtype != INDEX]:
             raise ValueError(f"cannot give {scalars[0]!r} a value: make it a 0-d te.placeholder")
         ops = producers_first([*inputs, *outputs])
@@ -169,7 +170,7 @@ class _Point:
         return self._tensors.index(self._graph.tensor(tensor))
 
     def runner(self, outputs: Sequence[te.Tensor], widen: bool = False) -> Runner:
-        return Runner(self._graph, self._arguments, outputs, self._sizes, widen)
+        return runner_for(self._graph, self._arguments, outputs, self._sizes, widen)
 
     def draw_until_finite(self, forward: Runner) -> None:
         for bounds in _VALUE_RANGES:

@@ -1,7 +1,8 @@
-"""Computes single elements of a program with NumPy, sharing nothing with the code generator."""
+"""Computes a program, or single elements of it, with NumPy and no generated code."""
 
 import functools
 import math
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 from adjoint.ir.evaluate import Array, evaluate, shape_at
 from adjoint.ir.expr import Expr, Tensor, numpy_dtype, walk
 from adjoint.ir.reducers import Reducer, operands
-from adjoint.ir.stage import Node
+from adjoint.ir.scan import Scan
+from adjoint.ir.stage import Node, Stage
 
 
 class TooCostly(Exception):
@@ -58,6 +60,40 @@ class Interpreter:
         return values[stage.outputs.index(tensor)][:, 0]
 
 
+def run_whole(node: Stage | Scan, known: dict[Any, Any], floats: type[Any] | None = None) -> None:
+    """Adds a node's outputs to the arrays and sizes in `known`. `floats` is as for `evaluate`."""
+    if isinstance(node, Stage):
+        known.update(zip(node.outputs, _values(node, known, floats), strict=True))
+        return
+    for output, init in zip(node.outputs, node.inits, strict=True):
+        known[output] = np.zeros(shape_at(output, known), known[init].dtype)
+        known[output][: node.first] = known[init][: len(known[output])]
+    for row in range(shape_at(node.updates[0], known)[0]):
+        for stage in node.body:
+            for tensor, values in zip(
+                stage.outputs, _values(stage, known, floats, row), strict=True
+            ):
+                known[tensor] = values  # a read of this row is clipped to the one that is there
+        for output, update in zip(node.outputs, node.updates, strict=True):
+            known[output][node.first + row] = known[update][0]
+
+
+def _values(
+    stage: Stage, known: dict[Any, Any], floats: type[Any] | None, row: int | None = None
+) -> list[Array]:
+    """The stage's outputs, or only one `row` of them."""
+    every = stage.axes + stage.reduce_axes
+    ranges = [np.arange(int(n)) for n in evaluate([a.extent for a in every], known)]
+    ranges[:1] = ranges[:1] if row is None else [np.array([row])]
+    box, rank = tuple(map(len, ranges)), len(stage.axes)
+    scope = ChainMap(dict(zip(every, np.ix_(*ranges), strict=True)), known)
+    flat = math.prod(box[:rank]), math.prod(box[rank:])
+    results = evaluate(stage.exprs, scope, floats)
+    where, *values = (np.broadcast_to(result, box).reshape(flat) for result in results)
+    values = _reduce(stage.reducer, where, values, floats) if stage.reducer else values
+    return [value.reshape(box[:rank]) for value in values]
+
+
 @dataclass
 class Lazy:
     """Stands in for an array, of which `fetch` gives the elements at flat positions."""
@@ -82,17 +118,19 @@ def _unravel(positions: Array, shape: Sequence[int]) -> list[Array]:
     ]
 
 
-def _reduce(reducer: Reducer, where: Array, values: list[Array]) -> list[Array]:
+def _reduce(
+    reducer: Reducer, where: Array, values: list[Array], floats: type[Any] | None = None
+) -> list[Array]:
     """Combines the columns pairwise, which serves any reducer and keeps sums accurate."""
     rows, columns = where.shape
     width = 1 << max(columns - 1, 0).bit_length()
     states = []
-    for value, identity in zip(values, evaluate(reducer.identity, {}), strict=True):
+    for value, identity in zip(values, evaluate(reducer.identity, {}, floats), strict=True):
         states.append(np.full((rows, width), identity, numpy_dtype(identity.dtype.name)))
         np.copyto(states[-1][:, :columns], value, where=where)
     left, right = operands(reducer.dtypes)
     while (width := width // 2) > 0:
         halves = [s[:, 0::2] for s in states] + [s[:, 1::2] for s in states]
-        results = evaluate(reducer.results, dict(zip(left + right, halves, strict=True)))
+        results = evaluate(reducer.results, dict(zip(left + right, halves, strict=True)), floats)
         states = [np.broadcast_to(result, (rows, width)) for result in results]
     return states

@@ -1,10 +1,12 @@
 """Expressions and stages as readable index equations."""
 
+import textwrap
 from collections.abc import Sequence
 
 from adjoint.ir import index
 from adjoint.ir.expr import TRUE, Expr, is_float, numpy_dtype, walk
 from adjoint.ir.lets import repeated
+from adjoint.ir.scan import Scan
 from adjoint.ir.stage import Node
 
 _ATOM, _SIGN, _PRODUCT, _SUM, _COMPARISON, _AND, _OR = range(7, 0, -1)
@@ -96,6 +98,10 @@ def _format(expr: Expr, texts: Texts) -> tuple[str, int]:
 
 
 def format_node(node: Node) -> str:
+    if isinstance(node, Scan):
+        names = ", ".join(tensor.name for tensor in node.outputs)
+        lines = "\n".join(map(format_node, node.flattened()))
+        return f"{names} = scan:\n{textwrap.indent(lines, '    ')}"
     if not (stage := node.equation):
         outputs, inputs = (", ".join(t.name for t in ts) for ts in (node.outputs, node.inputs))
         return f"{outputs} = opaque({inputs})"

@@ -9,13 +9,17 @@ from tvm import te
 
 from adjoint.arguments import one_per_input
 from adjoint.cotangent import accumulator, add_up
+from adjoint.errors import NotDifferentiableError
 from adjoint.graph import Graph
 from adjoint.ir import build
 from adjoint.ir.expr import Expr, Tensor, const, is_float
+from adjoint.ir.scan import Scan
 from adjoint.ir.stage import Stage
+from adjoint.ir.tvm.walks import body_of, sources_of
 from adjoint.operators import STOP_TAG
 from adjoint.result import DifferentiationResult, TensorMap
 from adjoint.reverse import cancelled_max
+from adjoint.reverse.scan_pass import Gradients, Overrides, ScanPass
 from adjoint.reverse.stage_pass import backward
 from adjoint.rules import registry
 from adjoint.rules.batching import apply_rule
@@ -42,6 +46,7 @@ class ReversePass:
         self._overrides = overrides or {}
         self._fdiff = fdiff
         self._optimize = optimize
+        self._reads: Mapping[Tensor, Sequence[Tensor]] = {}  # in a scan's body
         self._sources: dict[Tensor, list[Tensor]] = {}
         self._uses: Counter[Tensor] = Counter()
         self._summands: dict[Tensor, dict[Tensor, Tensor | None]] = {}
@@ -53,24 +58,76 @@ class ReversePass:
     ) -> DifferentiationResult:
         outputs = [output for output, _ in seeds]
         active = self._active(outputs, inputs)
+        self._refuse_parts_of_scans([tensor for tensor in inputs if tensor not in active])
         if any(head is None for _, head in seeds):
             self._refuse_huge_jacobians([*inputs, *(t for t in active if t not in outputs)])
         heads: dict[Tensor, list[Tensor]] = {}
         for output, head in seeds:
             heads.setdefault(output, []).append(head or self._identity(output))
             self._uses[output] += 1
-        cancelled = set() if self._fdiff else self._cancelled_maxima(active, outputs)
-        adjoints = {}
+        found = self._adjoints(active, heads)
+        adjoints = {t: found.get(t) or self._sum(t, []) for t in reversed(active)}
+        return self._result(adjoints, inputs, {h for own in heads.values() for h in own})
+
+    def _adjoints(
+        self, active: dict[Tensor, None], heads: Mapping[Tensor, Sequence[Tensor]]
+    ) -> Gradients:
+        """Those that are not zero."""
+        cancelled = set() if self._fdiff else self._cancelled_maxima(active, list(heads))
+        states: dict[Scan, list[Tensor]] = {}
+        for tensor in active:
+            if scan := self._scan_of(tensor):
+                states.setdefault(scan, []).append(tensor)
+        adjoints: Gradients = {}
         for tensor in reversed(active):
             summands = filter(None, self._summands.get(tensor, {}).values())
-            parts = [*heads.get(tensor, ()), *summands]
-            adjoints[tensor] = self._sum(tensor, parts)
-            sources = [source for source in self._sources[tensor] if source in active]
-            flows = parts and sources and tensor not in cancelled
-            given = self._step(tensor, adjoints[tensor], sources) if flows else {}
+            if parts := [*heads.get(tensor, ()), *summands]:
+                adjoints[tensor] = self._sum(tensor, parts)
+            sources, given = [s for s in self._sources[tensor] if s in active], {}
+            if scan := self._scan_of(tensor):
+                # One reverse scan serves all the states, once each has its whole adjoint.
+                own = {state: adjoints[state] for state in states[scan] if state in adjoints}
+                if own and sources and tensor is states[scan][0]:
+                    given = self._through_scan(scan, own, sources)
+            elif parts and sources and tensor not in cancelled:
+                given = self._step(tensor, adjoints[tensor], sources)
             for source in sources:
                 self._summands.setdefault(source, {})[tensor] = given.get(source)
-        return self._result(adjoints, inputs, {h for own in heads.values() for h in own})
+        return adjoints
+
+    def _scan_of(self, tensor: Tensor) -> Scan | None:
+        """The scan that computes `tensor`, unless the caller gave a rule for that."""
+        if self._fdiff or tensor in self._overrides or not self._sources.get(tensor, True):
+            return None
+        is_scan = isinstance(self._graph.export(tensor).op, te.ScanOp)
+        return node if is_scan and isinstance(node := self._graph.producer(tensor), Scan) else None
+
+    def _through_scan(self, scan: Scan, heads: Gradients, sources: list[Tensor]) -> Gradients:
+        def inner(
+            heads: Gradients,
+            inputs: list[Tensor],
+            reads: Mapping[Tensor, Sequence[Tensor]],
+            overrides: Overrides,
+        ) -> Gradients:
+            step = ReversePass(self._graph, self._prefix, overrides, optimize=self._optimize)
+            step._reads = reads
+            return step._adjoints(step._active(heads, inputs), {t: [h] for t, h in heads.items()})
+
+        parts: dict[Tensor, list[Tensor]] = {}
+        backward = ScanPass(self._graph, scan, heads, self._prefix)
+        for source, part in backward.gradients(sources, self._overrides, inner):
+            parts.setdefault(source, []).append(part)
+        return {source: self._sum(source, own) for source, own in parts.items()}
+
+    def _refuse_parts_of_scans(self, unreached: Sequence[Tensor]) -> None:
+        ops = (self._graph.export(tensor).op for tensor in self._sources if unreached)
+        for scan in (op for op in ops if isinstance(op, te.ScanOp)):
+            inside = [*body_of(scan), *(state.op for state in scan.state_placeholder)]
+            for tensor in (t for t in unreached if self._graph.export(t).op in inside):
+                raise NotDifferentiableError(
+                    f"{tensor.name!r} exists only inside the scan {scan.name!r}: differentiate by "
+                    "the scan's result, or add a placeholder of zeros to it and use that"
+                )
 
     def edge(self, tensor: Tensor, head: Tensor | None, source: Tensor) -> te.Tensor:
         """The gradient that flows straight from `tensor` to `source`."""
@@ -134,8 +191,12 @@ class ReversePass:
         op = self._graph.export(tensor).op
         if tensor in self._overrides:
             sources = self._overrides[tensor][0]
+        elif op.tag == STOP_TAG:
+            return []
+        elif tensor in self._reads:
+            return [source for source in self._reads[tensor] if is_float(source.dtype)]
         else:
-            sources = [] if op.tag == STOP_TAG else op.input_tensors
+            sources = sources_of(op)
         return [t for t in dict.fromkeys(map(self._graph.tensor, sources)) if is_float(t.dtype)]
 
     def _step(self, tensor: Tensor, head: Tensor, sources: list[Tensor]) -> dict[Tensor, Tensor]:
@@ -149,6 +210,8 @@ class ReversePass:
             deps = [graph.export(source) for source in sources]
             given = [self._fdiff(output, dep, self._publish(head, tensor)) for dep in deps]
             return self._adopt(head, deps, given, sources, f"fdiff at {tensor.name!r}")
+        if scan := self._scan_of(tensor):
+            return self._through_scan(scan, {tensor: head}, sources)
         if isinstance(output.op, te.ComputeOp):
             names = {source: self._summand_name(source, tensor) for source in sources}
             seed = None if head in self._identities else head

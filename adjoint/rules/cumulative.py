@@ -11,7 +11,7 @@ from adjoint.cotangent import accumulator
 from adjoint.rules.options import recover_options
 from adjoint.rules.registry import register_gradient
 
-_RECURRENCE = "adjoint_recurrence"
+RECURRENCE = "adjoint_recurrence"
 
 
 @register_gradient("cumsum_generic", batched=True)
@@ -35,7 +35,7 @@ def _cumprod(output: te.Tensor, inputs: list[te.Tensor], head: te.Tensor) -> lis
     return [_unflatten(gradient, inputs[0]) if axis is None else gradient]
 
 
-@register_gradient(_RECURRENCE, batched=True)
+@register_gradient(RECURRENCE, batched=True)
 def _recurrence_rule(output: te.Tensor, inputs: list[te.Tensor], head: te.Tensor) -> list[Any]:
     carried = _from_the_end(inputs[0], head)
     return [carried * _shifted(output, -1, 0), carried]
@@ -89,5 +89,5 @@ def _recurrence(factors: te.Tensor, terms: te.Tensor) -> te.Tensor:
             return builder.get()
 
     return te.extern(
-        [terms.shape], [factors, terms], loops, name=_RECURRENCE, dtype=str(terms.dtype)
+        [terms.shape], [factors, terms], loops, name=RECURRENCE, dtype=str(terms.dtype)
     )

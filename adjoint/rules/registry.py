@@ -51,11 +51,6 @@ def register_gradient(name: str, *, batched: bool = False) -> Callable[[Decorate
 
 def operator_rule(output: te.Tensor) -> Rule:
     op = output.op
-    if isinstance(op, te.ScanOp):
-        raise NotDifferentiableError(
-            f"cannot differentiate {output.name!r}: te.scan is not supported. Unroll it into one "
-            "te.compute per step, or give its gradient with differentiate(..., override=...)"
-        )
     if rule := _rules.get(op.name) or _rules.get(op.tag):
         return rule
     raise NotDifferentiableError(

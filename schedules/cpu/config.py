@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from schedules.nests.nest import TIME
 from schedules.task import Config, ConfigError, positive
 
 T = TypeVar("T")
@@ -44,6 +45,10 @@ class Blocking:
 
     levels: tuple[tuple[str, int], ...] = ()
     parallel: int = 0
+
+    def by_steps(self) -> Blocking:
+        """To the model and to the helper nests, a scan's time is one more level."""
+        return Blocking((*self.levels, (TIME, 1)), self.parallel)
 
 
 @dataclass(frozen=True)

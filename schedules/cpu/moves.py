@@ -37,7 +37,7 @@ def is_valid(tiling: Tiling, profile: Profile) -> bool:
     return (
         len(tiling.order) == len(profile.axes)
         and set(tiling.order) == profile.axes.keys()
-        and tiled <= profile.axes.keys() - profile.sequential
+        and tiled <= profile.axes.keys() - profile.sequential - profile.stepped
         and (points == 1 or (points <= _MOST_TILE_POINTS and work <= _MOST_TILE_WORK))
         and all(n in range(len(profile.reads)) and pack in PACKS for n, pack in tiling.packs)
     )
@@ -45,7 +45,7 @@ def is_valid(tiling: Tiling, profile: Profile) -> bool:
 
 def _points(profile: Profile, tiling: Tiling, name: str, blocking: Blocking | None = None) -> int:
     """The points, or vectors, along an axis within one block."""
-    extent = profile.extents[name]
+    extent = 1 if name in profile.stepped else profile.extents[name]
     extent = min(extent, dict(blocking.levels).get(name, extent)) if blocking else extent
     return -(-extent // lanes_for(extent, profile.lanes)) if name == tiling.vector else extent
 
@@ -56,7 +56,7 @@ def _reuse(profile: Profile, operand: int) -> float:
 
 def tiling_seeds(profile: Profile, registers: int) -> Iterator[Tiling]:
     """For each axis to vectorise, its natural loop order with a few register tiles."""
-    free = [name for name in profile.axes if name not in profile.sequential]
+    free = [name for name in profile.axes if name not in profile.sequential | profile.stepped]
     if not free:
         yield Tiling(None, tuple(profile.axes))
     # An axis that fills few lanes is only a vector where there is no better one.
@@ -109,12 +109,14 @@ def _natural_order(profile: Profile, inner: frozenset[str]) -> tuple[str, ...]:
         stride = abs(largest.strides[name]) if dense else 0
         return name in inner, name in inner and name not in bounded, -stride
 
-    return tuple(sorted(profile.axes, key=rank))
+    return tuple(sorted(profile.axes, key=lambda name: (name not in profile.stepped, rank(name))))
 
 
 def _with_natural_packs(tiling: Tiling, profile: Profile) -> Tiling:
     for n, read in enumerate(profile.reads):
-        if tiling.vector in read.strides:
+        if tiling.vector in read.strides and profile.runs_along_time(read):
+            worth_it = 0.0
+        elif tiling.vector in read.strides:
             worth_it = _WORTH_PACKING if read.is_contiguous(tiling.vector) else 4
         else:  # a broadcast that no reduce loop walks along takes a cache line at every step
             along = profile.reduced[0].intersection(read.strides)
@@ -163,7 +165,7 @@ def _tiling_moves(tiling: Tiling, profile: Profile, blocking: Blocking) -> Itera
         for there in places + [len(rest)] * (name != loops[-1]):
             yield replace(tiling, order=(*rest[:there], name, *rest[there:]))
     for n in range(len(profile.reads)):
-        if _reuse(profile, n) >= 2:
+        if _reuse(profile, n) >= 2 or profile.runs_along_time(profile.reads[n]):
             yield from (tiling.with_pack(n, pack) for pack in (None, *PACKS))
 
 

@@ -2,11 +2,15 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from adjoint.ir.expr import Expr, Tensor
 from schedules.cpu.config import Blocking, Tiling
 from schedules.cpu.profile import Profile, lanes_for
+from schedules.nests.nest import TIME, Nest
 from schedules.nests.operands import Operand
+
+_WORTH_SPLITTING = 30_000  # instructions in one step
 
 
 class Placement:
@@ -15,6 +19,7 @@ class Placement:
     def __init__(
         self, profile: Profile, tiling: Tiling, blocking: Blocking, fresh: frozenset[Tensor]
     ) -> None:
+        blocking = blocking.by_steps() if profile.stepped else blocking
         self.profile, self.tiling, self.blocking, self.fresh = profile, tiling, blocking, fresh
         self.blocks = dict(blocking.levels)
         self.extents = {a: min(self.blocks.get(a, n), n) for a, n in profile.extents.items()}
@@ -70,6 +75,8 @@ class Placement:
         if operand.read.tensors & self.fresh:
             return len(names)
         own = {a.name for a in operand.coordinates}
+        if self.profile.runs_along_time(self.profile.reads[self.profile.operands.index(operand)]):
+            own.remove(TIME)  # all the steps at once, so that squares are turned in registers
         depth = next((n for n, name in enumerate(names) if name not in own), len(names))
         return depth if depth >= self.blocking.parallel else 0
 
@@ -95,6 +102,27 @@ class Placement:
                 in_tile = vector in names or (a is position and step > 1)
                 ranked.append((inner if in_tile else outer, a, 1, False))
         return [dim[1:] for dim in sorted(ranked, key=lambda dim: dim[0])]
+
+    def is_turned(self, write: int) -> bool:
+        """Whether a scan stores its rows side by side first, and transposes them afterwards."""
+        profile, own = self.profile, self.profile.nest.writes[write]
+        scattered = profile.runs_along_time(profile.writes[write]) and self.lanes > 1
+        return scattered and not self.resumes(write) and self.fresh.isdisjoint(own.tensors)
+
+    @functools.cached_property
+    def step_split(self) -> str | None:
+        """Where threads have no slices of a scan, the axis along which they share each step."""
+        profile = self.profile
+        work = (
+            math.prod(self.extents.values()) * (2 + sum(profile.operations.values())) / self.lanes
+        )
+        if not profile.stepped or self.blocking.parallel or work < _WORTH_SPLITTING:
+            return None
+        owned = profile.names(
+            frozenset.intersection(*(w.owned & w.indexed for w in profile.nest.writes))
+        )
+        long = (a for a in self.loops if a in owned and self.extents[a] >= 4 * self.steps[a])
+        return next((a for a in long if a not in self.blocks), None)
 
     def _first_reduced_block(self, write: int) -> int:
         names = [name for name, _ in self.blocking.levels]
@@ -127,3 +155,11 @@ class Placement:
         )
         scatters = profile.nest.writes[write].cover is not None
         return self.is_shared(write) or profile.long_sums[write] or (strided and not scatters)
+
+
+def fresh_tensors(nests: Sequence[Nest], n: int) -> frozenset[Tensor]:
+    """What nest `n` may find already written in its block. In a scan, later nests count too."""
+    if not any(a.name == TIME for a in nests[n].axes):
+        return frozenset(tensor for nest in nests[:n] for tensor in nest.outputs)
+    written = frozenset(tensor for nest in nests for tensor in nest.outputs)
+    return written.intersection(tensor for nest in nests for tensor in nest.inputs)

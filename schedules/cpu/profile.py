@@ -13,7 +13,7 @@ from adjoint.ir.expr import INDEX, Expr, const, is_float, numpy_dtype, walk
 from schedules.cpu.config import Tiling
 from schedules.machine import Machine
 from schedules.nests.access import SCATTERED, Access
-from schedules.nests.nest import Nest, Write
+from schedules.nests.nest import TIME, Nest, Write
 from schedules.nests.operands import Operand, operands_of
 from schedules.nests.shortcuts import droppable, without_zero_guard
 from schedules.work import LIBRARY_CALL, POLYNOMIAL, Sizes, op_cost
@@ -64,6 +64,7 @@ class Profile:
         # Points along these may hit one element, so they run one at a time.
         self.sequential = frozenset().union(*(self.names(w.owned ^ w.indexed) for w in nest.writes))
         self.sequential &= frozenset(self.axes)
+        self.stepped = frozenset({TIME}.intersection(self.axes))
         # The parts of a partitioned scatter each skip the others' points.
         self.parts = sizes.points(
             a for w in nest.writes for a in w.owned - w.indexed if a in nest.axes
@@ -123,6 +124,10 @@ class Profile:
                 (holds,) = evaluate([condition], dict(zip(variables, np.ix_(*ranges), strict=True)))
                 densities[condition] = max(float(holds.mean()), 0.01)
         return densities
+
+    def runs_along_time(self, access: Access) -> bool:
+        """Whether each step of a scan takes one element from every row of the tensor."""
+        return abs(access.strides.get(TIME, 0)) == 1 < len(access.strides)
 
     def tiled_axes(self, tiling: Tiling) -> frozenset[str]:
         return frozenset(filter(None, [tiling.vector, *dict(tiling.tile)]))

@@ -10,6 +10,7 @@ from schedules.cpu.config import Blocking, CpuConfig, Tiling
 from schedules.cpu.model.total import HardwareModel
 from schedules.cpu.profile import Profile
 from schedules.fusion.groups import Group
+from schedules.fusion.scans.sweep import Sweep
 from schedules.machine import Machine
 from schedules.space import PROMISING, Space, descend
 from schedules.task import Config
@@ -24,7 +25,8 @@ class CpuSpace(Space[CpuConfig]):
         self, group: Group, outputs: Sequence[Tensor], machine: Machine, sizes: Sizes
     ) -> None:
         self.profiles = [Profile(nest, machine, sizes) for nest in group.nests]
-        self._model = HardwareModel(self.profiles, outputs, machine)
+        rings = group.rings if isinstance(group, Sweep) else ()
+        self._model = HardwareModel(self.profiles, outputs, machine, rings)
         self._shared, self._machine = [a.name for a in group.shared], machine
 
     @functools.cached_property

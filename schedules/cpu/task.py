@@ -12,6 +12,8 @@ from schedules.cpu.lowering.blocks import lower_blocks
 from schedules.cpu.space import CpuSpace
 from schedules.frontend.index_checks import message_of
 from schedules.fusion.groups import Group
+from schedules.fusion.scans.consumers import Breadth
+from schedules.fusion.scans.sweep import Sweep
 from schedules.fusion.scatter import partitioned
 from schedules.machine import Machine
 from schedules.space import GroupTask
@@ -24,7 +26,7 @@ class CpuTask(GroupTask):
         self, group: Group, outputs: tuple[Tensor, ...], machine: Machine, sizes: Sizes
     ) -> None:
         group, self._machine, self._sizes = group.coalesced(), machine, sizes
-        if len(group.nests) == 1:
+        if len(group.nests) == 1 and not isinstance(group, Sweep):
             group = Group.of(partitioned(group.nests[0], machine.cores, sizes))
         super().__init__(group.canonical(), group.inputs, outputs, group.summary)
 
@@ -33,7 +35,8 @@ class CpuTask(GroupTask):
 
     def lower(self, config: Config) -> Statement:
         space, point = self.parse(config)
-        return lower_blocks(space.profiles, self.outputs, point, self._machine)
+        sweep = self.group if isinstance(self.group, Sweep) else None
+        return lower_blocks(space.profiles, self.outputs, point, self._machine, sweep)
 
 
 def _reporting(flags: Mapping[int, Tensor], scratch: Sequence[Tensor], body: Block) -> Block:
@@ -47,6 +50,7 @@ def _reporting(flags: Mapping[int, Tensor], scratch: Sequence[Tensor], body: Blo
 
 BACKEND = Backend(
     workers=lambda machine: machine.cores,
+    breadth=lambda machine: Breadth(8 * machine.cores, 64 * machine.cores, splits_sums=True),
     task=CpuTask,
     function=lambda machine, *program: FunctionBuilder(CpuEmitter(), *program),
     build=build_llvm,

@@ -18,6 +18,7 @@ from schedules.cuda.spaces.seeded import SeededSpace
 from schedules.cuda.spaces.tiled import TiledSpace
 from schedules.cuda.spaces.wmma import TensorSpace
 from schedules.fusion.groups import Group
+from schedules.fusion.scans.consumers import Breadth
 from schedules.machine import Machine
 from schedules.nests.nest import Nest
 from schedules.space import GroupTask
@@ -62,6 +63,7 @@ def _reporting(flags: Mapping[int, Tensor], scratch: Sequence[Tensor], body: Blo
 
 BACKEND = Backend(
     workers=lambda machine: 1,  # whether a group keeps the GPU busy is for `regroup` to say
+    breadth=lambda machine: Breadth(Gpu.of(machine).multiprocessors, 2**14, splits_sums=False),
     task=CudaTask,
     function=CudaFunctionBuilder,
     build=build_cuda,

@@ -1,4 +1,4 @@
-"""Our own loops for topi's extern operators.
+"""Our own scans and loops for topi's extern operators.
 
 topi's accumulate in the element type, so a float16 sum of ones stops at 2048. They also write
 wherever an index points, and drop a NaN from a maximum.
@@ -19,7 +19,9 @@ from adjoint.cotangent import accumulator
 from adjoint.errors import NotDifferentiableError
 from adjoint.ir.expr import is_float
 from adjoint.rules import cumulative, scatter
+from adjoint.running import running
 
+_LONGEST_IN_FLOAT32 = 1024  # terms of a running total
 _COLUMNS = 16  # of a scattered row that one thread takes, which is a cache line of float32
 
 
@@ -43,22 +45,31 @@ def _running(
     combine, identity = (operator.add, 0) if function is topi.cumsum else (operator.mul, 1)
     if (dtype := str(output.dtype)) == "bool":
         return None
-    rows, length, columns = _around(output.shape, axis or 0)
-    wide = "float64" if is_float(dtype) else dtype
+    data = _cast(topi.reshape(data, output.shape) if axis is None else data, dtype)
+    start = tirx.const(identity, _total_type(dtype, output.shape[axis or 0]))
+    totals = running(
+        lambda total, x: combine(total, x.astype(start.ty)),
+        start,
+        [data],
+        axis or 0,
+        exclusive=exclusive,
+    )
+    return Replacement(_cast(totals, dtype))
 
-    def loops(x: Any, y: Any) -> None:
-        with T.parallel(0, rows * columns) as lane:
-            total = T.alloc_buffer((1,), wide, scope="local")
-            T.buffer_store(total, tirx.const(identity, wide), [0])
-            with T.serial(0, length) as k:
-                at = (lane // columns * length + k) * columns + lane % columns
-                if exclusive:
-                    y[at] = total[0].astype(_stored(dtype))
-                T.buffer_store(total, combine(total[0], x[at].astype(wide)), [0])
-                if not exclusive:
-                    y[at] = total[0].astype(_stored(dtype))
 
-    return Replacement(_extern(output, [_cast(data, dtype)], loops))
+def _recurrence(output: te.Tensor, factors: te.Tensor, terms: te.Tensor) -> Replacement:
+    """That of cumprod's gradient, whose first factor is never used."""
+
+    def used(*i: Any) -> Any:
+        return te.if_then_else(i[-1] > 0, factors(*i), tirx.const(0, factors.dtype))
+
+    operands, start = [te.compute(factors.shape, used), terms], tirx.const(0, terms.dtype)
+    return Replacement(running(lambda s, a, b: b + a * s, start, operands, -1))
+
+
+def _total_type(dtype: str, length: Any) -> str:
+    is_short = isinstance(length, tirx.IntImm) and length.value <= _LONGEST_IN_FLOAT32
+    return _stored(dtype) if is_short or not is_float(dtype) else "float64"
 
 
 def _scatter_elements(
@@ -172,6 +183,7 @@ _MODES: dict[str, Callable[[Any, Any], Any]] = {
 _KNOWN: dict[str, Callable[..., Replacement | None]] = {
     "cumsum_generic": functools.partial(_running, topi.cumsum),
     "cumprod_generic": functools.partial(_running, topi.cumprod),
+    cumulative.RECURRENCE: _recurrence,
     "scatter_elements.generic": _scatter_elements,
     "scatter_nd.generic": _scatter_nd,
 }

@@ -32,7 +32,7 @@ def data_checks(program: Program) -> tuple[Program, dict[int, Tensor]]:
     """A program that sets a flag for each check on data, and those flags by number.
 
     It computes again the maps that it needs, which leaves the main program's fusion as it is.
-    Its inputs are the main program's, and results of its reductions and extern operators.
+    Its inputs are the main program's, and results of its reductions, scans and extern operators.
     """
     flags, stages = {}, []
     for number, check in enumerate(program.checks):
@@ -43,11 +43,10 @@ def data_checks(program: Program) -> tuple[Program, dict[int, Tensor]]:
             stages.append(Stage((flags[number],), (), (value,), check.axes, total))
     needed = dict.fromkeys(tensor for stage in stages for tensor in stage.inputs)
     for stage in reversed(program.stages):
-        if stage.outputs[0] in needed and (own := map_of(stage)):
+        own = None if stage.outputs[0] in program.states else map_of(stage)
+        if own and stage.outputs[0] in needed:
             del needed[stage.outputs[0]]
             needed |= dict.fromkeys(stage.inputs)
             stages.insert(0, own)
-    checking = replace(
-        program, inputs=tuple(needed), outputs=tuple(flags.values()), stages=tuple(stages)
-    )
-    return checking, flags
+    checking = replace(program, inputs=tuple(needed), outputs=tuple(flags.values()))
+    return replace(checking, stages=tuple(stages), states={}), flags

@@ -9,9 +9,11 @@ from typing import Any
 from tvm import te
 
 from adjoint.ir.expr import Expr, Tensor, axis
+from adjoint.ir.scan import Scan, flattened
 from adjoint.ir.stage import Node, Nodes, Opaque, Stage, equations_in
-from adjoint.ir.tvm.from_te import Importer, producers_first
+from adjoint.ir.tvm.from_te import Importer
 from adjoint.ir.tvm.private import extern_like
+from adjoint.ir.tvm.walks import producers_first
 from schedules.fingerprint import fingerprint
 from schedules.frontend.bounds import Check, checks_of
 from schedules.frontend.externs import replacement_of
@@ -29,6 +31,7 @@ class Program:
     output_names: tuple[str, ...]
     key: str
     checks: tuple[Check, ...]
+    states: dict[Tensor, int]  # of the scans, with their initial rows. Earlier stages read them
     raises: bool = True  # whether the checks run
 
     @classmethod
@@ -70,7 +73,8 @@ class Program:
         key = fingerprint([given, results, graph.written])
         names = tuple(t.name for t in inputs), tuple(t.name for t in outputs)
         checks = tuple(graph.checks.values())
-        return cls(tuple(given), tuple(results), tuple(graph.stages), sizes, *names, key, checks)
+        stages = tuple(graph.stages)
+        return cls(tuple(given), tuple(results), stages, sizes, *names, key, checks, graph.states)
 
     @property
     def scalar_sizes(self) -> tuple[Expr, ...]:
@@ -88,6 +92,7 @@ class _Graph:
         self.stages: Nodes = []
         self.checks: dict[Expr, Check] = {}
         self.computed: list[Any] = []
+        self.states: dict[Tensor, int] = {}
 
     def add(self, op: Any) -> None:
         self.written += (stages := self._imported(op))
@@ -102,12 +107,15 @@ class _Graph:
     def _imported(self, op: Any) -> Nodes:
         importer = self._importer
         self.computed += [op] if isinstance(op, te.ComputeOp) else []
-        stages = importer.stages(op)
-        for stage in equations_in(stages):
-            found = checks_of(stage, op.name, lambda t: importer.te_tensors[t].name, importer.gates)
-            for check in found:
+        nodes = importer.stages(op)
+        for stage in equations_in(flattened(nodes)):
+            name = importer.name_of(stage.outputs[0]) if isinstance(op, te.ScanOp) else op.name
+            for check in checks_of(stage, name, importer.name_of, importer.gates):
                 self.checks.setdefault(check.strays & check.possible, check)
-        return [_detach(stage, self._given) for stage in stages]
+        nodes = [_detach(node, self._given) for node in nodes]
+        for scan in (node for node in nodes if isinstance(node, Scan) and node.is_loop):
+            self.states |= dict.fromkeys(scan.outputs, scan.first)
+        return flattened(nodes)
 
 
 def copy_of(source: Tensor, target: Tensor) -> Stage:
@@ -128,11 +136,6 @@ def _tensors(tensors: Any, role: str) -> list[te.Tensor]:
 def _check_supported(op: Any) -> None:
     if isinstance(op, te.PlaceholderOp):
         raise ValueError(f"the outputs depend on {op.name!r}, which is missing from inputs")
-    if isinstance(op, te.ScanOp):
-        raise ValueError(
-            f"{op.name!r} is a te.scan, which TVM cannot compile: "
-            "write one te.compute per step, or use te.extern"
-        )
 
 
 def _detach(stage: Node, given: list[Tensor]) -> Node:

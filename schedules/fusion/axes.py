@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from adjoint.ir import build, index
 from adjoint.ir.expr import FALSE, Expr, axis, const, walk
-from schedules.nests.nest import Nest, offset
+from adjoint.ir.reducers import COMBINE
+from schedules.nests.nest import TIME, Nest, offset
 
 _MOST_SPLITS = 8
 
@@ -58,10 +59,25 @@ def split(nest: Nest, whole: Expr, factor: int) -> Nest:
     return result.without_unit_axes()
 
 
+def walk_forwards(nest: Nest) -> Nest:
+    """Turns around the axes that only walk backwards through rows or chunks: n - 1 - i -> i."""
+    accesses = [offset(access) for access in nest.reads + nest.targets]
+    divided = [e.args[0] for e in walk(accesses) if e.op == "floordiv"]
+    if any(w.reducer and w.reducer.kind not in COMBINE for w in nest.writes):
+        return nest
+    turned = {}
+    for a in nest.axes:
+        steps = {index.coefficient(position, a) for position in divided if a in position.vars}
+        steps = steps or {index.coefficient(position, a) for position in accesses}
+        if -1 in steps and 1 not in steps:
+            turned[a] = a.extent - 1 - a
+    return nest.substituted(turned, nest.axes) if turned else nest
+
+
 def coalesce(nest: Nest, keep: frozenset[Expr] = frozenset()) -> Nest:
     """Joins neighbouring axes that every access walks as one."""
     for outer, inner in itertools.pairwise(nest.axes):
-        if outer not in keep and inner not in keep and walked_as_one(nest, outer, inner):
+        if not {outer, inner} & keep and outer.name != TIME and walked_as_one(nest, outer, inner):
             whole = axis(outer.name, outer.extent * inner.extent)
             return coalesce(joined(nest, outer, inner, whole), keep)
     return nest

@@ -20,7 +20,9 @@ Offer = tuple[float, Callable[[], T]]
 
 
 def merge_greedily(
-    steps: Sequence[F], kind: type[T], merge: Callable[[T, T], Offer[T] | None]
+    steps: Sequence[F],
+    kind: type[T] | tuple[type[T], ...],
+    merge: Callable[[T, T], Offer[T] | None],
 ) -> list[F | T]:
     """Only steps of one `kind` merge. In `merge(first, second)`, `second` may read from `first`."""
     alive: dict[int, F | T] = dict(enumerate(steps))
@@ -73,17 +75,23 @@ def merge_greedily(
         del alive[first], alive[second]
         alive[n], rank[n] = merged(), min(rank[first], rank[second])
         enter(n)
+    return in_order([alive[n] for n in sorted(alive, key=lambda n: (rank[n], n))])
 
+
+def in_order(steps: Sequence[F]) -> list[F]:
+    """Producers first."""
+    producer = {tensor: n for n, step in enumerate(steps) for tensor in step.outputs}
+    parents = [{producer[t] for t in s.inputs if t in producer} - {n} for n, s in enumerate(steps)]
     # Among ready steps the earliest goes first, which keeps lifetimes short.
-    sorter = graphlib.TopologicalSorter({n: parents(n) for n in alive})
+    sorter = graphlib.TopologicalSorter(dict(enumerate(parents)))
     sorter.prepare()
-    ready: list[tuple[int, int]] = []
+    ready: list[int] = []
     ordered = []
     while sorter.is_active():
         for n in sorter.get_ready():
-            heapq.heappush(ready, (rank[n], n))
-        _, n = heapq.heappop(ready)
-        ordered.append(alive[n])
+            heapq.heappush(ready, n)
+        n = heapq.heappop(ready)
+        ordered.append(steps[n])
         sorter.done(n)
     return ordered
 

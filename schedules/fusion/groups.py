@@ -6,14 +6,15 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from adjoint.ir import index
 from adjoint.ir.expr import Expr, Tensor, axis, walk
 from adjoint.ir.stage import Flow
 from schedules.fusion.axes import coalesce, joined, walked_as_one
 from schedules.fusion.greedy import Offer, merge_greedily
-from schedules.nests.nest import Nest, Write
+from schedules.nests.nest import TIME, Nest, Write
 from schedules.work import Sizes, op_cost
 
 _MOST_NESTS = 24
@@ -34,7 +35,7 @@ class Group:
 
     @functools.cached_property
     def outputs(self) -> tuple[Tensor, ...]:
-        return tuple(tensor for nest in self.nests for tensor in nest.outputs)
+        return tuple(dict.fromkeys(tensor for nest in self.nests for tensor in nest.outputs))
 
     @functools.cached_property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -52,31 +53,29 @@ class Group:
         others = f" and {len(self.nests) - 1} more" if len(self.nests) > 1 else ""
         return f"{'+'.join(dict.fromkeys(kinds))} {shape}{others}"
 
-    def canonical(self) -> Group:
+    def canonical(self) -> Self:
         """Shared axes named g0, g1, ... and the others a0, a1, ..., as configs refer to them."""
         return self.sharing({a: axis(f"g{n}", a.extent) for n, a in enumerate(self.shared)})
 
-    def coalesced(self) -> Group:
+    def coalesced(self) -> Self:
         """With neighbouring axes joined: in all the nests if they are shared, else in any."""
         for outer, inner in itertools.pairwise(self.shared):
             if all(walked_as_one(nest, outer, inner) for nest in self.nests):
                 whole = axis(outer.name, outer.extent * inner.extent)
                 nests = tuple(joined(nest, outer, inner, whole) for nest in self.nests)
                 shared = tuple(whole if a is outer else a for a in self.shared if a is not inner)
-                return Group(nests, shared).coalesced()
-        return Group(
-            tuple(coalesce(nest, frozenset(self.shared)) for nest in self.nests), self.shared
-        )
+                return replace(self, nests=nests, shared=shared).coalesced()
+        return replace(self, nests=tuple(coalesce(n, frozenset(self.shared)) for n in self.nests))
 
-    def sharing(self, names: dict[Expr, Expr]) -> Group:
+    def sharing(self, names: dict[Expr, Expr]) -> Self:
         """The group with only the axes in `names` shared, under their new names."""
         nests = []
         for nest in self.nests:
-            own = [a for a in nest.axes if a not in names]
+            own = [a for a in nest.axes if a not in names and a.name != TIME]
             renaming = names | {a: axis(f"a{n}", a.extent) for n, a in enumerate(own)}
             unchanged = all(old is new for old, new in renaming.items())
             nests.append(nest if unchanged else nest.renamed(renaming))
-        return Group(tuple(nests), tuple(names.values()))
+        return replace(self, nests=tuple(nests), shared=tuple(names.values()))
 
     def slices(self, tensor: Tensor) -> dict[tuple[int, int], Expr]:
         """{(dimension, slice length): axis} where every access keeps to the axis's own slice."""

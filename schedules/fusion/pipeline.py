@@ -1,6 +1,7 @@
 """The passes from a program to groups of nests, in order, under the fusion knobs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from adjoint.ir.expr import Tensor
 from adjoint.ir.stage import (
@@ -13,13 +14,19 @@ from adjoint.ir.stage import (
 )
 from schedules.frontend.program import Program
 from schedules.fusion import precision, recompute, simplify
-from schedules.fusion.axes import split_divided
+from schedules.fusion.axes import split_divided, walk_forwards
 from schedules.fusion.cleanup import deduplicate, fold_copies, prune
 from schedules.fusion.dilation import skip_gaps
 from schedules.fusion.factoring import factor_sums
 from schedules.fusion.greedy import each
 from schedules.fusion.groups import Group, group_nests
 from schedules.fusion.layouts import fold_rearrangements
+from schedules.fusion.scans.checkpoints import add_checkpoints
+from schedules.fusion.scans.chunks import cut_into_chunks
+from schedules.fusion.scans.consumers import Breadth, absorb_consumers
+from schedules.fusion.scans.cycles import close_cycles
+from schedules.fusion.scans.loop import TimeLoop
+from schedules.fusion.scans.sweep import finished, merge_members
 from schedules.fusion.scatter import solve_one_hot
 from schedules.fusion.siblings import merge_siblings
 from schedules.fusion.stacking import stack_scatters
@@ -34,19 +41,30 @@ KNOBS: dict[str, tuple[object, ...]] = {
 }
 """Each knob's choices, the default first."""
 
+SCAN_KNOBS: dict[str, tuple[object, ...]] = {
+    "checkpoints": ("auto", "none", 8, 32, 128),  # the steps between them
+    "chunks": (True, False),
+}
+
 _CACHED_BYTES = 2**18
 
 
-def fuse(program: Program, knobs: Config, sizes: Sizes, workers: int) -> list[Flow]:
+def knobs_of(program: Program) -> dict[str, tuple[Any, ...]]:
+    return KNOBS | (SCAN_KNOBS if program.states else {})
+
+
+def fuse(
+    program: Program, knobs: Config, sizes: Sizes, workers: int, breadth: Breadth
+) -> list[Flow]:
     graph = recompute.share(_prepared(program), sizes, _largest_scratch(program, sizes))
-    groups = _fused(graph, program, knobs, sizes, workers, forced=())
+    groups = _fused(graph, program, knobs, sizes, workers, breadth, forced=())
     # A map far larger than the arguments is recomputed, however costly, if it would reach memory.
     maps = {node.outputs[0] for node in graph if map_of(node)}
     huge = {tensor for tensor in maps if sizes.bytes(tensor) > _largest_scratch(program, sizes)}
     forced: set[Tensor] = set()
     while stored := huge.intersection(t for group in groups for t in group.inputs) - forced:
         forced |= stored
-        groups = _fused(graph, program, knobs, sizes, workers, forced)
+        groups = _fused(graph, program, knobs, sizes, workers, breadth, forced)
     return groups
 
 
@@ -55,9 +73,10 @@ def _largest_scratch(program: Program, sizes: Sizes) -> int:
 
 
 def _prepared(program: Program) -> Nodes:
-    graph = mapped(prune(program.stages, program.outputs), simplify.define_divisions)
+    outputs = {*program.outputs, *program.states}
+    graph = mapped(prune(program.stages, outputs), simplify.define_divisions)
     graph = mapped(expanded(graph, precision.widen), simplify.tidy)
-    graph = fold_copies(deduplicate(graph, program.outputs), program.outputs)
+    graph = fold_copies(deduplicate(graph, outputs), outputs)
     return mapped(graph, simplify.unroll_short)
 
 
@@ -67,18 +86,44 @@ def _fused(
     knobs: Config,
     sizes: Sizes,
     workers: int,
+    breadth: Breadth,
     forced: Collection[Tensor],
 ) -> list[Flow]:
-    outputs = frozenset(program.outputs)
+    outputs, states = frozenset([*program.outputs, *program.states]), program.states
     graph = recompute.inline(graph, outputs, sizes, knobs["recompute"], forced)
     graph = mapped(mapped(graph, simplify.tidy), skip_gaps)
+    if knobs.get("chunks"):
+        graph, states = cut_into_chunks(graph, states, program.outputs, sizes, breadth.points)
+        outputs = frozenset([*program.outputs, *states])
     graph = factor_sums(stack_scatters(graph, outputs, sizes), sizes)
     largest = _largest_scratch(program, sizes)
     graph = expanded(graph, lambda stage: recompute.outline(stage, sizes, largest))
     graph = fold_copies(deduplicate(graph, outputs), outputs)
-    nests = each(graph, Stage, lambda stage: [split_divided(solve_one_hot(Nest.of(stage), sizes))])
-    nests = fold_rearrangements(nests, outputs)
+
+    def improved(nest: Nest) -> Nest:
+        return split_divided(solve_one_hot(walk_forwards(nest) if states else nest, sizes))
+
+    flows = close_cycles(graph, states, improved)
+    flows = fold_rearrangements(each(flows, Stage, lambda s: [improved(Nest.of(s))]), outputs)
+    if states:
+        flows = _filled_loops(flows, program, knobs, sizes, breadth)
     if knobs["siblings"] != "apart":
-        nests = merge_siblings(nests, outputs, sizes, crossed=knobs["siblings"] == "crossed")
-    groups = each(nests, Nest, lambda nest: [Group.of(nest)])
-    return group_nests(groups, sizes, workers) if knobs["groups"] else groups
+        flows = merge_siblings(flows, outputs, sizes, crossed=knobs["siblings"] == "crossed")
+    flows = each(flows, Nest, lambda nest: [Group.of(nest)])
+    flows = group_nests(flows, sizes, workers) if knobs["groups"] else flows
+    needed = set(program.outputs).union(*(flow.inputs for flow in flows))
+    return each(flows, TimeLoop, lambda loop: finished(loop, needed, breadth))
+
+
+def _filled_loops(
+    flows: Sequence[Flow], program: Program, knobs: Config, sizes: Sizes, breadth: Breadth
+) -> list[Flow]:
+    largest, crossed = _largest_scratch(program, sizes), knobs["siblings"] == "crossed"
+    flows = absorb_consumers(flows, sizes, breadth, largest)
+    if knobs["siblings"] != "apart":
+        flows = each(flows, TimeLoop, lambda loop: [merge_members(loop, sizes, crossed)])
+    if knobs["checkpoints"] == "auto":
+        return add_checkpoints(flows, program.outputs, sizes, largest, None)
+    if knobs["checkpoints"] != "none":
+        return add_checkpoints(flows, program.outputs, sizes, 0, knobs["checkpoints"])
+    return flows

@@ -27,19 +27,15 @@ def merge_siblings(
     for i, j: da[i] += f(i, j)      ->     for i, j: v = f(i, j); da[i] += v; db[j] -= v
     for j, i: db[j] -= f(i, j)
     """
-
-    def merge(first: Nest, second: Nest) -> Offer[Nest] | None:
-        offers = [
-            offer
-            for a, b in _equal_ranks(first, second)
-            if (offer := _merged(a, b, sizes, 2 if crossed else 1))
-        ]
-        return max(offers, key=lambda offer: offer[0], default=None)
-
-    merged = merge_greedily(nests, Nest, merge)
+    merged = merge_greedily(nests, Nest, lambda a, b: merged_siblings(a, b, sizes, crossed))
     needed = set(outputs).union(*(nest.inputs for nest in merged))
     kept = each(merged, Nest, lambda nest: [_without_unread(nest, needed)])
     return [nest for nest in kept if nest.outputs]
+
+
+def merged_siblings(first: Nest, second: Nest, sizes: Sizes, crossed: bool) -> Offer[Nest] | None:
+    offers = (_merged(a, b, sizes, 2 if crossed else 1) for a, b in _equal_ranks(first, second))
+    return max(filter(None, offers), key=lambda offer: offer[0], default=None)
 
 
 def _without_unread(nest: Nest, needed: set[Tensor]) -> Nest:

@@ -11,6 +11,9 @@ from adjoint.ir.expr import TRUE, Expr, Tensor, const, loads
 from adjoint.ir.reducers import Reducer
 from adjoint.ir.stage import Stage
 
+TIME = "t"
+"""The name of the axis that a nest of a scan walks one row at a time."""
+
 Rewrite = Callable[[Sequence[Expr]], Sequence[Expr]]
 
 

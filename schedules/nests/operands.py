@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from adjoint.ir import build, index
 from adjoint.ir.expr import Expr, axis
-from schedules.nests.nest import Nest
+from schedules.nests.nest import TIME, Nest
 from schedules.work import Sizes
 
 
@@ -50,7 +50,7 @@ class Operand:
     def _window(self, dim: int) -> tuple[Expr, Expr] | None:
         position = self.read.args[dim]
         used = [a for a in self.axes if a in position.vars]
-        if len(used) < 2 or position.tensors:
+        if len(used) < 2 or position.tensors or any(a.name == TIME for a in used):
             return None
         first = index.extreme(position, upper=False)
         extent = index.extreme(position, upper=True) - first + 1

@@ -9,7 +9,8 @@ from tvm import te
 import adjoint
 from adjoint.ir.evaluate import evaluate
 from adjoint.ir.expr import numpy_dtype, walk
-from adjoint.ir.tvm.from_te import Importer, producers_first
+from adjoint.ir.tvm.from_te import Importer
+from adjoint.ir.tvm.walks import producers_first
 
 
 def placeholder(shape, name="x", dtype="float64"):

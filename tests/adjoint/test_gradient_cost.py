@@ -19,7 +19,8 @@ from numpy.testing import assert_array_equal
 from tvm import te, topi
 
 import adjoint
-from adjoint.ir.tvm.from_te import Importer, producers_first
+from adjoint.ir.tvm.from_te import Importer
+from adjoint.ir.tvm.walks import producers_first
 
 nn = topi.nn
 

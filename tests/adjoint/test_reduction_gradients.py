@@ -16,7 +16,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tvm import te, topi
 
 import adjoint
-from adjoint.ir.tvm.from_te import Importer, producers_first
+from adjoint.ir.tvm.from_te import Importer
+from adjoint.ir.tvm.walks import producers_first
 
 X = normal(3, 4)
 product = te.comm_reducer(lambda a, b: a * b, lambda dtype: te.const(1, dtype))

@@ -13,7 +13,7 @@ import schedules
 from adjoint.ir.evaluate import evaluate
 from adjoint.ir.expr import numpy_dtype
 from adjoint.ir.interpreter import Interpreter
-from schedules.fusion.pipeline import KNOBS
+from schedules.fusion.pipeline import knobs_of
 
 _libc = ctypes.CDLL(None)
 
@@ -44,7 +44,9 @@ def compiled(program, seed=None, target="llvm"):
     if seed is None:
         return schedules.build(schedules.Plan(program, machine).schedule(), machine)["main"]
     rng = random.Random(seed)
-    fusion = {knob: rng.choice(choices[:1] + choices) for knob, choices in KNOBS.items()}
+    fusion = {
+        knob: rng.choice(choices[:1] + choices) for knob, choices in knobs_of(program).items()
+    }
     plan = schedules.Plan(program, machine, fusion)
     configs = {task.key: task.sample(rng) for task in plan.tasks}
     print(fusion, *configs.values(), sep="\n")

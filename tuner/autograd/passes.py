@@ -12,7 +12,8 @@ from tvm import te
 import adjoint
 from adjoint.ir.expr import is_float
 from adjoint.ir.stage import Node
-from adjoint.ir.tvm.from_te import Importer, TensorKey, producers_first, tensor_key
+from adjoint.ir.tvm.from_te import Importer
+from adjoint.ir.tvm.walks import TensorKey, producers_first, sources_of, tensor_key
 from schedules.work import Sizes, arithmetic
 
 _OPERATIONS_PER_BYTE = 8
@@ -79,7 +80,7 @@ class _Costs:
         self.tensors: dict[TensorKey, te.Tensor] = {}
         known = _keys(forward.inputs)
         for op in producers_first(backward.outputs):
-            if not isinstance(op, te.PlaceholderOp) and _keys(op.input_tensors) <= known:
+            if not isinstance(op, te.PlaceholderOp) and _keys(sources_of(op)) <= known:
                 work = sum(map(self._operations, self._importer.stages(op)))
                 for tensor in map(op.output, range(op.num_outputs)):
                     key = tensor_key(tensor)
@@ -94,7 +95,7 @@ class _Costs:
 
     def compute(self, key: TensorKey, sources: dict[TensorKey, float]) -> float:
         """Given what each of the earlier intermediates costs."""
-        reads = _keys(self.tensors[key].op.input_tensors)
+        reads = _keys(sources_of(self.tensors[key].op))
         return self._work[key] + sum(sources.get(read, 0.0) for read in reads)
 
     def _bytes(self, tensor: te.Tensor) -> int:
@@ -115,7 +116,7 @@ def read_by(
     outputs: Sequence[te.Tensor], candidates: Iterable[te.Tensor], given: Collection[te.Tensor] = ()
 ) -> list[te.Tensor]:
     """The `candidates` that `outputs` depend on, not looking behind `given`."""
-    sources = (t for op in producers_first(outputs, given) for t in op.input_tensors)
+    sources = (t for op in producers_first(outputs, given) for t in sources_of(op))
     used = _keys(sources) | _keys(outputs)
     return [tensor for tensor in candidates if tensor_key(tensor) in used]
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from tvm import te
 
-from adjoint.ir.tvm.from_te import Importer, producers_first
+from adjoint.ir.tvm.from_te import Importer
 from adjoint.ir.tvm.to_te import Exporter
+from adjoint.ir.tvm.walks import producers_first
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Reads TVM tensor expressions into stages."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -22,10 +23,10 @@ from adjoint.ir.expr import (
 )
 from adjoint.ir.numeric import INTRINSICS
 from adjoint.ir.reducers import Reducer
-from adjoint.ir.stage import Nodes, Opaque, Stage
+from adjoint.ir.scan import Normaliser, Scan
+from adjoint.ir.stage import Nodes, Opaque, Stage, equations_in
 from adjoint.ir.tvm.private import address_of, outputs_of
-
-TensorKey = tuple[Any, int]
+from adjoint.ir.tvm.walks import TensorKey, body_of, tensor_key
 
 _BINARY: dict[type, Callable[[Expr, Expr], Expr]] = {
     tirx.Add: build.add,
@@ -56,27 +57,6 @@ _BITWISE = {
 _LOGICAL = {"bitand": _BINARY[tirx.And], "bitor": _BINARY[tirx.Or], "bitxor": _BINARY[tirx.NE]}
 
 
-def tensor_key(tensor: te.Tensor) -> TensorKey:
-    """A dictionary key for a TE tensor; the tensors themselves cannot be compared when 0-d."""
-    return tensor.op, tensor.value_index
-
-
-def producers_first(outputs: Iterable[te.Tensor], given: Iterable[te.Tensor] = ()) -> list[Any]:
-    """The operations behind `outputs` in dependency order, not looking behind `given`."""
-    stop = {tensor_key(tensor) for tensor in given}
-    done: dict[Any, None] = {}
-    stack = [(t.op, False) for t in reversed(list(outputs)) if tensor_key(t) not in stop]
-    while stack:
-        op, expanded = stack.pop()
-        if expanded:
-            done[op] = None
-        elif op not in done:
-            stack.append((op, True))
-            inputs = reversed(list(op.input_tensors))
-            stack += [(t.op, False) for t in inputs if tensor_key(t) not in stop]
-    return list(done)
-
-
 class Importer:
     """Translates operations one at a time, keeping tensors and symbolic sizes consistent.
 
@@ -94,6 +74,7 @@ class Importer:
         self._scalars = scalars
         self._tensors: dict[TensorKey, Tensor] = {}
         self.te_tensors: dict[Tensor, te.Tensor] = {}
+        self._origins: dict[Tensor, Tensor] = {}  # of the tensors in a scan's body
         self.sizes: dict[tirx.Var, Expr] = {}
         self.gates: set[Expr] = set()  # the plain comparisons that stand for those conditions
 
@@ -115,6 +96,8 @@ class Importer:
         if isinstance(op, te.PlaceholderOp):
             return []
         outputs = tuple(map(self.tensor, outputs_of(op)))
+        if isinstance(op, te.ScanOp):
+            return [self._scan(op, outputs)]
         if not isinstance(op, te.ComputeOp):
             return [Opaque(outputs, tuple(map(self.tensor, op.input_tensors)), op)]
         names = {size.name for size in self.sizes.values()}
@@ -132,6 +115,28 @@ class Importer:
             Stage((tensor,), axes, (build.cast(self.expr(body, scope), tensor.dtype),))
             for tensor, body in zip(outputs, op.body, strict=True)
         ]
+
+    def _scan(self, op: Any, outputs: tuple[Tensor, ...]) -> Scan:
+        stages, tags = [], {}
+        for inner in body_of(op):
+            if not isinstance(inner, te.ComputeOp):
+                raise ValueError(
+                    f"{inner.name!r} is an extern operator or a scan that depends on a state of "
+                    f"the scan {op.name!r}: write it with te.compute"
+                )
+            for stage in equations_in(self.stages(inner)):
+                stages.append(stage)
+                tags.update(dict.fromkeys(stage.outputs, str(inner.tag)))
+        states = dict(zip(map(self.tensor, op.state_placeholder), outputs, strict=True))
+        inits, updates = (list(map(self.tensor, tensors)) for tensors in (op.init, op.update))
+        scan = Normaliser(states, inits, stages, self.name_of).scan(updates)
+        self._origins.update(scan.origins)
+        return replace(scan, tags={copy: tags[origin] for copy, origin in scan.origins.items()})
+
+    def name_of(self, tensor: Tensor) -> str:
+        """What the user calls it."""
+        tensor = self._origins.get(tensor, tensor)
+        return str(self.te_tensors.get(tensor, tensor).name)
 
     def _name(self, var: tirx.Var, positional: str, taken: set[str]) -> str:
         name = positional if self._anonymous else var.name

@@ -3,15 +3,17 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tvm import ir, te, tirx
 
 from adjoint.ir import build, index, reducers
-from adjoint.ir.expr import INDEX, Expr, walk
+from adjoint.ir.expr import INDEX, Expr, Tensor, walk
 from adjoint.ir.lets import with_lets
 from adjoint.ir.reducers import Reducer
+from adjoint.ir.scan import Scan, axes_over, by_rows, indices_of, viewing
 from adjoint.ir.stage import Node, Opaque, Stage, equations_in
 from adjoint.ir.tvm import private, to_tir
 from adjoint.ir.tvm.from_te import Importer
@@ -32,7 +34,9 @@ class Exporter:
 
     def stage(self, stage: Node, tag: str = "") -> list[te.Tensor]:
         """The outputs of `stage`. The importer must know every tensor that it reads."""
-        if isinstance(stage, Opaque):
+        if isinstance(stage, Scan):
+            outputs = self._scan(stage, tag)
+        elif isinstance(stage, Opaque):
             sources = [self._importer.te_tensors[tensor] for tensor in stage.inputs]
             fitted = map(_in_place_of, stage.op.input_tensors, sources)
             outputs = private.extern_like(stage.op, stage.op.name, list(fitted))
@@ -41,6 +45,41 @@ class Exporter:
         for output, tensor in zip(outputs, stage.outputs, strict=True):
             self._importer.bind(output, tensor)
         return outputs
+
+    def _scan(self, scan: Scan, tag: str) -> list[te.Tensor]:
+        """TVM's body has a row for each initial step too, which is never computed."""
+        if not scan.is_loop:
+            flat = [self.stage(s, scan.tags.get(s.outputs[0], "")) for s in scan.flattened()]
+            return [outputs[0] for outputs in flat[len(scan.body) :]]
+        known, first, length = self._importer.te_tensors, scan.first, scan.outputs[0].shape[0]
+        views: dict[Tensor, Callable[[tuple[Expr, ...]], Expr]] = {}
+        carried, states = set(scan.outputs), []
+        for output in scan.outputs:
+            shape = [self.expr(extent, {}) for extent in output.shape]
+            states.append(te.placeholder(shape, output.dtype, output.name))
+            self._importer.bind(states[-1], state := replace(output))
+            views[output] = state.__getitem__
+
+        def export(stage: Stage, padded: bool) -> list[te.Tensor]:
+            new = replace(viewing(stage, views), outputs=tuple(map(replace, stage.outputs)))
+            new = by_rows(new, 0, length, lambda t: t - first) if padded else new
+            for old, tensor in zip(stage.outputs, new.outputs, strict=True):
+                views[old] = functools.partial(_shifted, tensor, first * padded)
+            return self.stage(new, scan.tags.get(stage.outputs[0], ""))
+
+        for stage in scan.body:
+            if padded := not carried.isdisjoint(stage.inputs):
+                carried.update(stage.outputs)
+            export(stage, padded)
+        updates = []
+        for update in scan.updates:
+            t, *rest = indices_of(axes := axes_over((length, *update.shape[1:])))
+            value = build.select(t >= first, views[update]((t - first, *rest)), 0)
+            result = Tensor(update.name, (length, *update.shape[1:]), update.dtype)
+            updates += self.stage(Stage((result,), axes, (value,)))
+        inits = [known[init] for init in scan.inits]
+        results = te.scan(inits, updates, states, name=scan.outputs[0].name, tag=tag)
+        return [results] if isinstance(results, te.Tensor) else list(results)
 
     def _computed(self, stage: Stage, tag: str) -> list[te.Tensor]:
         volume = math.prod(a.extent.value for a in stage.axes if a.extent.is_const)
@@ -135,6 +174,10 @@ class Exporter:
                 return to_tir.operation(expr, _unify(args, _needs_int64(expr)), expr.dtype)
         exact = [_as(arg, source.dtype) for arg, source in zip(args, expr.args, strict=True)]
         return to_tir.operation(expr, exact, expr.dtype)
+
+
+def _shifted(tensor: Tensor, rows: int, at: tuple[Expr, ...]) -> Expr:
+    return tensor[at[0] + rows, *at[1:]]
 
 
 def _in_place_of(old: te.Tensor, new: te.Tensor) -> te.Tensor:

@@ -7,31 +7,62 @@ from dataclasses import replace
 from adjoint.ir import build, index
 from adjoint.ir.expr import TRUE, Expr, Tensor, axis, const, node, numpy_dtype, walk
 from schedules.code.statements import Allocate, Grid, If, Let, Loop, Statement, cell
+from schedules.code.stepping import stepped
 from schedules.cpu.config import Blocking, CpuConfig, Tiling
 from schedules.cpu.lowering.helper_nests import Step, StepBuilder, Steps
 from schedules.cpu.lowering.plain import plain_blocking, plain_tiling
 from schedules.cpu.lowering.tiles import tiled
+from schedules.cpu.placement import fresh_tensors
 from schedules.cpu.profile import Profile, natural_lanes
-from schedules.fusion.axes import split_divided
+from schedules.fusion.axes import split_divided, walk_forwards
+from schedules.fusion.scans.sweep import Sweep
 from schedules.machine import Machine
-from schedules.nests.nest import Nest, Rewrite, element_count
+from schedules.nests.nest import TIME, Nest, Rewrite, element_count
+from schedules.nests.timing import Rings
 
 _ALIASING_BYTES = 1024  # rows this far apart crowd into a few cache sets
 
 
 def lower_blocks(
-    profiles: Sequence[Profile], needed: Sequence[Tensor], config: CpuConfig, machine: Machine
+    profiles: Sequence[Profile],
+    needed: Sequence[Tensor],
+    config: CpuConfig,
+    machine: Machine,
+    sweep: Sweep | None = None,
 ) -> Statement:
-    lowering = _Lowering(profiles[0], config.blocking, machine)
-    builder = StepBuilder(config.blocking, lowering.chunk)
-    for profile, tiling in zip(profiles, config.tilings, strict=True):
-        builder.add(profile, tiling, needed)
-    return lowering.depth(0, builder.steps, TRUE)
+    lowering = _Lowering(profiles[0], config.blocking, machine, sweep)
+    builder = StepBuilder(config.blocking, lowering.chunk, sweep is not None)
+    nests = [profile.nest for profile in profiles]
+    for n, (profile, tiling) in enumerate(zip(profiles, config.tilings, strict=True)):
+        timing = sweep.timings[n] if sweep else None
+        builder.add(profile, tiling, needed, fresh_tensors(nests, n), timing)
+    return lowering.depth(0, _in_rings(builder.steps, sweep) if sweep else builder.steps, TRUE)
+
+
+def _in_rings(steps: Steps, sweep: Sweep) -> Steps:
+    """Moves the level of time into the innermost block, whose scratch keeps only a few rows."""
+    (*before, timed), innermost = steps.before, len(steps.before) - 2
+    lengths = {tensor: (0, length) for tensor, length in sweep.rings}
+    for step in timed:
+        for target in (t for t in step.nest.targets if t.value not in sweep.outputs):
+            rows = [n for n, at in enumerate(target.args) if at.is_axis and at.name == TIME]
+            if rows and steps.scratch.get(target.value, 0) > innermost:
+                lengths[target.value] = rows[0], 1
+    rings = Rings([step.nest for step in timed], lengths)
+    before[-1] += [
+        replace(s, nest=rings.folded(s.nest), exact=s.exact and rings.folded(s.exact))
+        for s in timed
+    ]
+    homes = {rings.names.get(t, t): min(home, innermost) for t, home in steps.scratch.items()}
+    return Steps(before, steps.after[:-1], homes)
 
 
 class _Lowering:
-    def __init__(self, profile: Profile, blocking: Blocking, machine: Machine) -> None:
+    def __init__(
+        self, profile: Profile, blocking: Blocking, machine: Machine, sweep: Sweep | None = None
+    ) -> None:
         self._machine, self._sizes, self._parallel = machine, profile.sizes, blocking.parallel
+        self._sweep = sweep
         self._levels = [(profile.axes[name], size) for name, size in blocking.levels]
         self._counters = [
             axis(f"{a.name}_block", (a.extent + (n - 1)) // n) for a, n in self._levels
@@ -43,13 +74,38 @@ class _Lowering:
         scratch = [tensor for tensor, home in steps.scratch.items() if home == depth]
         shrunk = {tensor: self._shrunk(tensor, depth, steps) for tensor in scratch}
         steps = _rewritten(steps, depth, lambda exprs: build.redirect(exprs, shrunk), shrunk)
-        body = [s for step in steps.before[depth] for s in self._run(step, depth, facts)]
+        once = (step for step in steps.before[depth] if not step.timing)
+        body = [statement for step in once for statement in self._run(step, depth, facts)]
+        if self._sweep and depth == len(self._levels):
+            body.append(self._steps(self._sweep, steps.before[depth], facts))
         if depth < len(self._levels):
             body += (
                 self._threads(steps) if depth < self._parallel else self._loop(depth, steps, facts)
             )
         body += [s for step in steps.after[depth] for s in self._run(step, depth, facts)]
         return Allocate(list(shrunk.values()), body)
+
+    def _steps(self, sweep: Sweep, steps: Sequence[Step], facts: Expr) -> Statement:
+        turns = []
+        for step in steps:
+            if step.timing:
+                row = next((a for a in step.nest.axes if a.name == TIME), axis(TIME, 1))
+                one = replace(
+                    step, nest=_one_row(step.nest), exact=step.exact and _one_row(step.exact)
+                )
+                turns.append((step.timing, row, self._run_step(one, facts)))
+        return stepped(sweep.step, turns)
+
+    def _run_step(self, step: Step, facts: Expr) -> list[Statement]:
+        if not step.split or not step.tiling or self._machine.cores == 1:
+            return self._run(step, 1, facts)
+        profile = Profile(step.nest, self._machine, self._sizes)
+        unit = step.tiling.count(step.split) * (
+            step.lanes if step.split == step.tiling.vector else 1
+        )
+        size = -(-profile.extents[step.split] // (unit * self._machine.cores)) * unit
+        threads = _Lowering(profile, Blocking(((step.split, size),), 1), self._machine)
+        return [threads.depth(0, Steps([[], [replace(step, timing=None)]], [[], []]), facts)]
 
     def _threads(self, steps: Steps) -> list[Statement]:
         counters = self._counters[: self._parallel]
@@ -150,7 +206,7 @@ class _Lowering:
         return [If(failed, tiled(step.exact, Tiling(None, order), 1, facts), body)]
 
     def _run_plainly(self, nest: Nest, depth: int, facts: Expr) -> list[Statement]:
-        nest = split_divided(nest.without_unit_axes())
+        nest = split_divided((walk_forwards(nest) if self._sweep else nest).without_unit_axes())
         lanes = natural_lanes(nest, self._machine)
         tiling = plain_tiling(nest, lanes, self._sizes)
         if depth == 0:
@@ -162,6 +218,10 @@ class _Lowering:
                 )
                 return [lower_blocks([profile], nest.outputs, config, self._machine)]
         return tiled(nest, tiling, lanes, facts)
+
+
+def _one_row(nest: Nest) -> Nest:
+    return replace(nest, axes=tuple(a for a in nest.axes if a.name != TIME))
 
 
 def _dims_along(whole: Expr, tensor: Tensor, steps: Steps) -> set[int]:

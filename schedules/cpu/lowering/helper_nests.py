@@ -11,6 +11,7 @@ from schedules.cpu.profile import Profile
 from schedules.nests.nest import Nest, Write
 from schedules.nests.operands import Operand
 from schedules.nests.partials import collection, partials_of, stores
+from schedules.nests.timing import Timing
 from schedules.work import Sizes
 
 _CACHE_LINE_PAIR = 128
@@ -28,6 +29,8 @@ class Step:
     lanes: int = 1
     checks: tuple[Tensor, ...] = ()
     exact: Nest | None = None
+    timing: Timing | None = None  # in a scan
+    split: str | None = None  # the axis along which threads share one step
 
 
 @dataclass
@@ -43,15 +46,24 @@ class Steps:
 class StepBuilder:
     """`chunk` numbers the threads' private copies of a result that they all add to."""
 
-    def __init__(self, blocking: Blocking, chunk: Expr) -> None:
-        self._blocking, self._chunk, self._innermost = blocking, chunk, len(blocking.levels)
+    def __init__(self, blocking: Blocking, chunk: Expr, is_scan: bool) -> None:
+        self._blocking, self._chunk = blocking, chunk
+        self._innermost = len(blocking.levels) + is_scan
         depths = range(self._innermost + 1)
         self.steps = Steps([[] for _ in depths], [[] for _ in depths])
         self._packs: dict[object, Tensor] = {}
-        self._written: set[Tensor] = set()
+        self._timing: Timing | None = None
 
-    def add(self, profile: Profile, tiling: Tiling, needed: Sequence[Tensor]) -> None:
-        placement = Placement(profile, tiling, self._blocking, frozenset(self._written))
+    def add(
+        self,
+        profile: Profile,
+        tiling: Tiling,
+        needed: Sequence[Tensor],
+        fresh: frozenset[Tensor],
+        timing: Timing | None,
+    ) -> None:
+        placement, self._timing = Placement(profile, tiling, self._blocking, fresh), timing
+        earlier = len(self.steps.before[-1])
         conditions, finite = profile.unmasked(tiling)
         packed = {
             profile.operands[n].expr: self._pack(profile.operands[n], pack, placement)
@@ -73,14 +85,15 @@ class StepBuilder:
         if tiling.vector and placement.interleaved > 1:
             tiling = tiling.with_tile({tiling.vector: 1})
         lanes = profile.lanes * placement.interleaved
-        self.steps.before[-1] += [Step(nest, tiling, lanes, checks, exact), *finishing]
+        steps = self.steps.before[-1]
+        steps += [Step(nest, tiling, lanes, checks, exact, split=placement.step_split), *finishing]
+        steps[earlier:] = [replace(step, timing=timing) for step in steps[earlier:]]
         for n, write in enumerate(profile.nest.writes):
             private = [tensor for tensor in write.tensors if tensor not in needed]
             mixed = len(private) < len(write.tensors) and placement.resumes(n)
             self.steps.scratch.update(
                 dict.fromkeys(private, 0 if mixed else placement.result_depth(n))
             )
-        self._written.update(nest.outputs + profile.nest.outputs)
 
     def _keep_together(
         self, write: Write, placement: Placement, needed: Sequence[Tensor], finishing: list[Step]
@@ -106,11 +119,12 @@ class StepBuilder:
             for a, step, within in placement.dimensions(operand, pack)
         ]
         positions = tuple(position for position, _ in layout)
-        key = operand.copied, positions
+        depth = placement.copy_depth(operand)
+        key = operand.copied, positions, depth == self._innermost and self._timing
         if key not in self._packs:
             tensor = Tensor("pack", tuple(extent for _, extent in layout), operand.expr.dtype)
             copy = Write((tensor,), positions, (operand.copied,))
-            self._helper(Nest(tuple(operand.coordinates), (copy,)), placement.copy_depth(operand))
+            self._helper(Nest(tuple(operand.coordinates), (copy,)), depth)
             self._packs[key] = tensor
         return self._packs[key][tuple(build.substitute_all(positions, operand.coordinates))]
 
@@ -122,10 +136,21 @@ class StepBuilder:
         self._helper(Nest(tuple(operand.coordinates), (total,)), placement.copy_depth(operand))
         return flag
 
+    def _turned(self, write: Write, placement: Placement) -> Write:
+        owned = (a for a in placement.profile.nest.axes if a in write.owned)
+        axes = tuple(sorted(owned, key=lambda a: a.name == placement.tiling.vector))
+        rows = tuple(Tensor("rows", tuple(a.extent for a in axes), t.dtype) for t in write.tensors)
+        copies = stores(write.tensors, write.index, [tensor[axes] for tensor in rows])
+        self.steps.scratch.update(dict.fromkeys(rows, self._innermost - 1))
+        self.steps.after[-2].append(Step(Nest(axes, tuple(copies))))
+        return replace(write, tensors=rows, index=axes)
+
     def _prepare(self, n: int, placement: Placement, finishing: list[Step]) -> Write:
         """Write number `n`, with whatever must initialise its memory and collect its result."""
         nest, depth = placement.profile.nest, placement.result_depth(n)
         write = nest.writes[n]
+        if placement.is_turned(n):
+            return self._turned(write, placement)
         if write.reducer is None or not placement.resumes(n):
             return write
         cover = write.cover or write.index

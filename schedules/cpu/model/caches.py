@@ -51,7 +51,8 @@ class MemoryModel:
         self.accesses = [*profile.reads, *profile.writes]
         self.dense = dense = [packs.get(n) == "panel" for n in range(len(profile.reads))]
         dense += [
-            write.reducer is not None and placement.resumes(n) and placement.is_staged(n)
+            placement.is_turned(n)
+            or (write.reducer is not None and placement.resumes(n) and placement.is_staged(n))
             for n, write in enumerate(profile.nest.writes)
         ]
         # Scratch rows are padded, so they do not crowd.

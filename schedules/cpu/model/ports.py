@@ -189,7 +189,9 @@ class CoreModel:
             indexed, width = profile.indexed[n], len(write.tensors)
             ports, results = self._at(indexed), self._instances(indexed)
             resumes = write.reducer is not None and placement.resumes(n)
-            if resumes and placement.is_staged(n) and not write.cover:
+            if placement.is_turned(n):
+                ports.add(results * width, stores=1)
+            elif resumes and placement.is_staged(n) and not write.cover:
                 ports.add(results * width * (2 if profile.long_sums[n] else 1), 0, 1, 1)
             else:
                 self._add_access(ports, access, results * width, True, padded=False)

@@ -9,23 +9,25 @@ from schedules.cpu.model.caches import MemoryModel
 from schedules.cpu.model.constants import FITTED
 from schedules.cpu.model.ports import CoreModel
 from schedules.cpu.model.traffic import TrafficModel
-from schedules.cpu.placement import Placement
+from schedules.cpu.placement import Placement, fresh_tensors
 from schedules.cpu.profile import Profile
 from schedules.machine import Machine
+from schedules.nests.timing import Ring
 
 _HERTZ = 3e9
 
 
 class HardwareModel:
     def __init__(
-        self, profiles: Sequence[Profile], needed: Sequence[Tensor], machine: Machine
+        self,
+        profiles: Sequence[Profile],
+        needed: Sequence[Tensor],
+        machine: Machine,
+        rings: Sequence[Ring] = (),
     ) -> None:
         self._profiles, self._machine = profiles, machine
-        self._traffic = TrafficModel(profiles, needed, machine)
-        self._fresh = [
-            frozenset(t for earlier in profiles[:n] for t in earlier.nest.outputs)
-            for n in range(len(profiles))
-        ]
+        self._traffic = TrafficModel(profiles, needed, machine, rings)
+        self._fresh = [fresh_tensors([p.nest for p in profiles], n) for n in range(len(profiles))]
         self._nests: dict[tuple[int, Tiling, Blocking], dict[str, float]] = {}
 
     def seconds(self, config: CpuConfig) -> float:
@@ -75,6 +77,8 @@ class HardwareModel:
         units = math.prod(map(math.ceil, parallel))
         share = min(math.ceil(units / machine.cores) / math.prod(parallel), 1)
         (copies, launches), results = traffic.copies(placement), traffic.results(placement)
+        if placement.step_split and machine.cores > 1:
+            share, launches = 1 / machine.cores, launches + round(math.prod(placement.trips))
         code = core.instructions * FITTED.remainder_code**placement.remainders
         cycles = (block * math.prod(placement.trips) + copies) * share + results
         cycles = cycles * (1 + code / FITTED.doubling_code) + launches * FITTED.launch

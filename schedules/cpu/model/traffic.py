@@ -11,6 +11,8 @@ from schedules.cpu.model.constants import FITTED
 from schedules.cpu.placement import Placement
 from schedules.cpu.profile import Profile
 from schedules.machine import Machine
+from schedules.nests.nest import TIME
+from schedules.nests.timing import Ring
 
 _TYPICAL_L3 = 24 * 2**20
 _FOLLOWED_STREAMS = 6
@@ -20,8 +22,13 @@ Levels = tuple[tuple[str, int], ...]
 
 class TrafficModel:
     def __init__(
-        self, profiles: Sequence[Profile], needed: Sequence[Tensor], machine: Machine
+        self,
+        profiles: Sequence[Profile],
+        needed: Sequence[Tensor],
+        machine: Machine,
+        rings: Sequence[Ring],
     ) -> None:
+        self._rings = dict(rings)
         self._profiles, self._machine = profiles, machine
         written = {tensor for profile in profiles for tensor in profile.nest.outputs}
         self._scratch = written.difference(needed)
@@ -37,7 +44,8 @@ class TrafficModel:
             for profile in self._profiles:
                 ranges = _ranges(profile, levels)
                 for access in profile.reads + profile.writes:
-                    size = footprint(access, ranges).bytes
+                    rows = self._rings.get(access.tensor)
+                    size = footprint(access, ranges | {TIME: rows} if rows else ranges).bytes
                     largest[access.tensor] = max(largest.get(access.tensor, 0), size)
             self._working_sets[levels] = sum(largest.values())
         return self._working_sets[levels]
@@ -110,6 +118,8 @@ class TrafficModel:
             if size / times > self._machine.l2_bytes / 2:
                 cycles += size / self._bandwidth
             launches += depth == 0 and elements >= WORTH_THREADS
+        turned = sum(map(placement.is_turned, range(len(profile.writes))))
+        cycles += turned * FITTED.copy_turned * math.prod(profile.extents.values())
         checked = profile.unmasked(placement.tiling)[1]
         cycles += FITTED.finite_check * sum(operand.elements(profile.sizes) for operand in checked)
         return cycles, launches

@@ -1,0 +1,1 @@
+"""The passes for scans, in order: `chunks`, `cycles`, `consumers`, `checkpoints` and `sweep`."""
