@@ -121,13 +121,15 @@ class _Batcher:
         tagged = {stage.outputs[0]: tag for stage, tag in tags.items()}
         whole = Scan(tuple(self._states), initial, updated, (*tags, *updates), tagged)
         export(whole.renamed(names))
-        for end, state in zip(ends, states, strict=True):
-            self._views[end] = _rows_from(state, self._step + 1)
+        # What follows from a new carry reads it from the scan, so its gradient enters there.
+        pairs = zip((update.inputs[0] for update in updates), states, strict=True)
+        computed = self._carried.difference(names)
+        later = {tensor: _next_row(state) for tensor, state in pairs if tensor in computed}
         for stage, tag in tags.items():
-            export(stage.reading(names), tag)
+            export(viewing(stage.reading(names), later), tag)
         last = self._time.extent
         finals = [_stage(f"{name}_last", s.shape[1:], _rows_from(s, last)) for s in states]
-        stacked = [self._stacked(importer.tensor(y)).reading(names) for y in ys]
+        stacked = [viewing(self._stacked(importer.tensor(y)).reading(names), later) for y in ys]
         return [export(s)[0] for s in finals], [export(s)[0] for s in stacked]
 
     def _tags(self, results: Sequence[te.Tensor]) -> dict[Stage, str]:
@@ -173,6 +175,10 @@ def _copy(tensor: Tensor, name: str) -> Stage:
 
 def _broadcast(tensor: Tensor) -> Callable[[tuple[Expr, ...]], Expr]:
     return lambda at: tensor[at[1:]]
+
+
+def _next_row(state: Tensor) -> Callable[[tuple[Expr, ...]], Expr]:
+    return lambda at: state[at[0] + 1, *at[1:]]
 
 
 def _rows_from(tensor: Tensor, row: Expr) -> Callable[[tuple[Expr, ...]], Expr]:

@@ -14,7 +14,7 @@ import torch
 import torch_forms
 from cases import BUILD, Case
 from torch import Tensor
-from workloads import Ids
+from workloads import Ids, Uniform
 
 from tuner.files import replacing
 
@@ -59,9 +59,13 @@ def draw(case: Case) -> tuple[list[Tensor], Tensor]:
     """The inputs and the head, the same in every process."""
     generator = torch.Generator(case.device).manual_seed(0)
 
-    def drawn(spec: Sequence[int] | Ids) -> Tensor:
+    def drawn(spec: Sequence[int] | Ids | Uniform) -> Tensor:
         if isinstance(spec, Ids):
-            return torch.randint(spec.bound, spec.shape, generator=generator, device=case.device)
+            bounds = spec.least, spec.bound
+            return torch.randint(*bounds, spec.shape, generator=generator, device=case.device)
+        if isinstance(spec, Uniform):
+            unit = torch.rand(spec.shape, generator=generator, device=case.device)
+            return spec.low + (spec.high - spec.low) * unit
         normal = torch.randn(spec, generator=generator, device=case.device)
         return normal.to(getattr(torch, case.dtype))
 

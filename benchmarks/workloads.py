@@ -13,13 +13,23 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Ids:
-    """An int64 input with values in [0, bound)."""
+    """An int64 input with values in [least, bound)."""
 
     shape: Shape
     bound: int
+    least: int = 0
 
 
-Shapes = Sequence[Shape | Ids]
+@dataclass(frozen=True)
+class Uniform:
+    """A float input that is not standard normal."""
+
+    shape: Shape
+    low: float
+    high: float
+
+
+Shapes = Sequence[Shape | Ids | Uniform]
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,7 @@ class Workload:
         inputs = [
             te.placeholder(spec.shape, "int64", f"x{n}")
             if isinstance(spec, Ids)
-            else te.placeholder(spec, dtype, f"x{n}")
+            else te.placeholder(getattr(spec, "shape", spec), dtype, f"x{n}")
             for n, spec in enumerate(shapes)
         ]
         return inputs, self.forward(*inputs)
@@ -155,7 +165,7 @@ def attention(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> te.Tensor:
     )
 
 
-def _workload(
+def workload(
     group: str,
     forward: Callable[..., te.Tensor],
     shapes: Callable[..., Shapes],
@@ -166,40 +176,40 @@ def _workload(
 
 # Each row: the shapes as a function of some sizes, then the sizes for cpu, small, large and cuda.
 WORKLOADS = dict([
-    _workload("custom", l1_distance, lambda n: [(n, 128)] * 2, (512,), (162,), (1620,), (4096,)),
-    _workload("custom", gauss_matvec, lambda n: [(n, 3), (n, 3), (n,)],
-              (4096,), (1295,), (12953,), (32768,)),
-    _workload("custom", log_matmul, lambda b, n: [(b, n, n)] * 2,
-              (8, 128), (8, 59), (8, 276), (64, 256)),
-    _workload("custom", maxplus_matmul, lambda b, n: [(b, n, n)] * 2,
-              (8, 128), (8, 59), (8, 276), (64, 256)),
-    _workload("custom", capsule_conv, lambda b, n, c: [(b, n, n, c, 4, 4), (3, 3, c, c, 4, 4)],
-              (4, 15, 32), (3, 11, 16), (40, 15, 32), (128, 15, 32)),
-    _workload("custom", cost_volume, lambda *shape: [shape] * 2,
-              (2, 64, 48, 64), (1, 32, 30, 41), (8, 96, 61, 84), (16, 128, 96, 128)),
-    _workload("custom", dynamic_filter, lambda b, c, n: [(b, c, n, n), (b, 25, n, n)],
-              (4, 32, 64), (2, 16, 41), (10, 48, 104), (32, 64, 128)),
-    _workload("custom", band_scores, lambda b, n: [(b, n, 64)] * 2,
-              (8, 1024), (2, 448), (20, 4096), (96, 4096)),
-    _workload("fused", layer_norm, lambda m, n: [(m, n), (n,), (n,)],
-              (4096, 1024), (546, 768), (16384, 2560), (32768, 4096)),
-    _workload("fused", batch_norm_relu, lambda b, c, n: [(b, c, n, n), (c,), (c,)],
-              (16, 64, 56), (8, 51, 28), (64, 160, 56), (128, 256, 56)),
-    _workload("fused", cross_entropy, lambda m, n: [(m, n), Ids((m,), n)],
-              (512, 8192), (419, 1000), (1311, 32000), (8192, 32000)),
-    _workload("fused", swiglu, lambda *shape: [shape] * 2,
-              (1024, 4096), (305, 1376), (3810, 11008), (8192, 14336)),
-    _workload("fused", depthwise_conv, lambda b, c, n: [(b, c, n, n), (c, 1, 7, 7)],
-              (8, 96, 56), (3, 96, 28), (40, 192, 56), (128, 96, 56)),
-    _workload("fused", max_pool, lambda b, c, n: [(b, c, n, n)],
-              (8, 64, 112), (3, 64, 57), (80, 64, 112), (128, 64, 112)),
-    _workload("fused", embedding, lambda v, d, n: [(v, d), Ids((n,), v)],
-              (32000, 128, 16384), (5000, 80, 2621), (53333, 768, 27307), (50257, 768, 131072)),
-    _workload("vendor", matmul, lambda n: [(n, n)] * 2, (1024,), (475,), (2206,), (4096,)),
-    _workload("vendor", conv3x3, lambda b, c, n: [(b, c, n, n), (c, c, 3, 3)],
-              (8, 64, 56), (3, 64, 28), (20, 128, 56), (128, 64, 56)),
-    _workload("vendor", conv_stride2, lambda b, c, n: [(b, c, n, n), (2 * c, c, 3, 3)],
-              (8, 128, 28), (3, 64, 29), (20, 128, 56), (128, 128, 28)),
-    _workload("vendor", attention, lambda b, h, n: [(b, h, n, 64)] * 3,
-              (2, 8, 512), (1, 8, 229), (5, 8, 1024), (16, 16, 1024)),
+    workload("custom", l1_distance, lambda n: [(n, 128)] * 2, (512,), (162,), (1620,), (4096,)),
+    workload("custom", gauss_matvec, lambda n: [(n, 3), (n, 3), (n,)],
+             (4096,), (1295,), (12953,), (32768,)),
+    workload("custom", log_matmul, lambda b, n: [(b, n, n)] * 2,
+             (8, 128), (8, 59), (8, 276), (64, 256)),
+    workload("custom", maxplus_matmul, lambda b, n: [(b, n, n)] * 2,
+             (8, 128), (8, 59), (8, 276), (64, 256)),
+    workload("custom", capsule_conv, lambda b, n, c: [(b, n, n, c, 4, 4), (3, 3, c, c, 4, 4)],
+             (4, 15, 32), (3, 11, 16), (40, 15, 32), (128, 15, 32)),
+    workload("custom", cost_volume, lambda *shape: [shape] * 2,
+             (2, 64, 48, 64), (1, 32, 30, 41), (8, 96, 61, 84), (16, 128, 96, 128)),
+    workload("custom", dynamic_filter, lambda b, c, n: [(b, c, n, n), (b, 25, n, n)],
+             (4, 32, 64), (2, 16, 41), (10, 48, 104), (32, 64, 128)),
+    workload("custom", band_scores, lambda b, n: [(b, n, 64)] * 2,
+             (8, 1024), (2, 448), (20, 4096), (96, 4096)),
+    workload("fused", layer_norm, lambda m, n: [(m, n), (n,), (n,)],
+             (4096, 1024), (546, 768), (16384, 2560), (32768, 4096)),
+    workload("fused", batch_norm_relu, lambda b, c, n: [(b, c, n, n), (c,), (c,)],
+             (16, 64, 56), (8, 51, 28), (64, 160, 56), (128, 256, 56)),
+    workload("fused", cross_entropy, lambda m, n: [(m, n), Ids((m,), n)],
+             (512, 8192), (419, 1000), (1311, 32000), (8192, 32000)),
+    workload("fused", swiglu, lambda *shape: [shape] * 2,
+             (1024, 4096), (305, 1376), (3810, 11008), (8192, 14336)),
+    workload("fused", depthwise_conv, lambda b, c, n: [(b, c, n, n), (c, 1, 7, 7)],
+             (8, 96, 56), (3, 96, 28), (40, 192, 56), (128, 96, 56)),
+    workload("fused", max_pool, lambda b, c, n: [(b, c, n, n)],
+             (8, 64, 112), (3, 64, 57), (80, 64, 112), (128, 64, 112)),
+    workload("fused", embedding, lambda v, d, n: [(v, d), Ids((n,), v)],
+             (32000, 128, 16384), (5000, 80, 2621), (53333, 768, 27307), (50257, 768, 131072)),
+    workload("vendor", matmul, lambda n: [(n, n)] * 2, (1024,), (475,), (2206,), (4096,)),
+    workload("vendor", conv3x3, lambda b, c, n: [(b, c, n, n), (c, c, 3, 3)],
+             (8, 64, 56), (3, 64, 28), (20, 128, 56), (128, 64, 56)),
+    workload("vendor", conv_stride2, lambda b, c, n: [(b, c, n, n), (2 * c, c, 3, 3)],
+             (8, 128, 28), (3, 64, 29), (20, 128, 56), (128, 128, 28)),
+    workload("vendor", attention, lambda b, h, n: [(b, h, n, 64)] * 3,
+             (2, 8, 512), (1, 8, 229), (5, 8, 1024), (16, 16, 1024)),
 ])  # fmt: skip

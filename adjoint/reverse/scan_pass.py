@@ -19,7 +19,7 @@ from adjoint.cotangent import accumulator, add_up
 from adjoint.errors import NotDifferentiableError
 from adjoint.graph import Graph
 from adjoint.ir import build
-from adjoint.ir.expr import Expr, Tensor, const, is_float
+from adjoint.ir.expr import TRUE, Expr, Tensor, axis, const, is_float, loads, walk
 from adjoint.ir.scan import Scan, axes_over, by_rows, indices_of, row_of, viewing, without
 from adjoint.ir.stage import Stage
 
@@ -29,6 +29,8 @@ InnerPass = Callable[
     [Gradients, list[Tensor], Mapping[Tensor, Sequence[Tensor]], Overrides], Gradients
 ]
 """(heads, inputs, what each tensor reads, overrides) -> the gradients that are not zero."""
+
+_GAP_DEPTH = 3
 
 View = Callable[[tuple[Expr, ...]], Expr]
 
@@ -78,11 +80,24 @@ class ScanPass:
 
     def _has_gaps(self, head: Tensor) -> bool:
         """Whether a head may hold the zeros of unread elements, other than in the initial rows."""
-        graph, scan = self._graph, self._scan
-        if not graph.is_gate(head) or not (stage := graph.producer(head).equation):
-            return graph.is_gate(head)
-        value = by_rows(stage, len(self._prefix), scan.steps, lambda r: r + scan.first).values[0]
-        return bool(stage.reducer) or value.op != "load" or graph.is_gate(value.value)
+        rank, scan = len(self._prefix), self._scan
+        at = list(axes_over(head.shape))
+        at[rank] = axis("row", scan.steps) + scan.first
+        return self._may_be_gap(head[tuple(at)], _GAP_DEPTH)
+
+    def _may_be_gap(self, read: Expr, depth: int) -> bool:
+        if not self._graph.is_gate(read.value):
+            return False
+        if not depth or not (stage := self._graph.producer(read.value).equation):
+            return True
+        moved = dict(zip(stage.axes, read.args, strict=True))
+        where, *values = build.substitute_all(stage.exprs, moved)
+        chooses = any(e.op == "select" or e.equals(0) for e in walk(values) if is_float(e.dtype))
+        return (
+            chooses
+            or where is not TRUE
+            or any(self._may_be_gap(inner, depth - 1) for inner in loads(values))
+        )
 
     def _stand_in(self, name: str, shape: tuple[Expr, ...], dtype: str) -> Tensor:
         return self._graph.placeholder(Tensor(name, shape, accumulator(dtype)))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from schedules.cpu.config import PACKS, Blocking, CpuConfig, Tiling
 from schedules.cpu.profile import Profile, lanes_for
+from schedules.nests.nest import TIME
 from schedules.task import ConfigError
 
 _COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14, 16)
@@ -114,8 +115,11 @@ def _natural_order(profile: Profile, inner: frozenset[str]) -> tuple[str, ...]:
 
 def _with_natural_packs(tiling: Tiling, profile: Profile) -> Tiling:
     for n, read in enumerate(profile.reads):
+        in_order = tiling.vector not in read.strides or read.is_contiguous(tiling.vector)
         if tiling.vector in read.strides and profile.runs_along_time(read):
             worth_it = 0.0
+        elif profile.stepped and in_order and not profile.reduced[0] - profile.stepped:
+            worth_it = math.inf  # each step reads it once
         elif tiling.vector in read.strides:
             worth_it = _WORTH_PACKING if read.is_contiguous(tiling.vector) else 4
         else:  # a broadcast that no reduce loop walks along takes a cache line at every step
@@ -177,7 +181,8 @@ def _block_sizes(
     steps = [
         tiling.count(name) * (profile.lanes if tiling.vector == name else 1)
         for tiling, profile in zip(config.tilings, profiles, strict=True)
-    ]
+        if 8 * profile.extents.get(TIME, 1) >= max(p.extents.get(TIME, 1) for p in profiles)
+    ]  # the nests that start or end a scan have no say
     sizes = {1}
     for step in {max(steps), math.lcm(*steps)}:
         doublings = range(extent.bit_length())

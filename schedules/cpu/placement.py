@@ -110,19 +110,20 @@ class Placement:
         return scattered and not self.resumes(write) and self.fresh.isdisjoint(own.tensors)
 
     @functools.cached_property
-    def step_split(self) -> str | None:
-        """Where threads have no slices of a scan, the axis along which they share each step."""
-        profile = self.profile
-        work = (
-            math.prod(self.extents.values()) * (2 + sum(profile.operations.values())) / self.lanes
-        )
-        if not profile.stepped or self.blocking.parallel or work < _WORTH_SPLITTING:
+    def step_split(self) -> tuple[str, int] | None:
+        """Where threads have no slices of a scan, they share each step: (axis, block size)."""
+        profile, cores = self.profile, self.profile.cores
+        instructions = (2 + sum(profile.operations.values())) / self.lanes
+        large = math.prod(self.extents.values()) * instructions >= _WORTH_SPLITTING
+        if not profile.stepped or self.blocking.levels[1:] or cores == 1 or not large:
             return None
-        owned = profile.names(
-            frozenset.intersection(*(w.owned & w.indexed for w in profile.nest.writes))
-        )
-        long = (a for a in self.loops if a in owned and self.extents[a] >= 4 * self.steps[a])
-        return next((a for a in long if a not in self.blocks), None)
+        scatters = [profile.reduced[n] for n, w in enumerate(profile.nest.writes) if w.cover]
+        for name in (name for name in self.loops if name not in profile.sequential):
+            steps = -(-self.extents[name] // self.steps[name])
+            owned = not any(name in reduced for reduced in scatters)
+            if owned and steps >= 2 * cores and profile.axes[name].extent.is_const:
+                return name, -(-steps // cores) * self.steps[name]
+        return None
 
     def _first_reduced_block(self, write: int) -> int:
         names = [name for name, _ in self.blocking.levels]

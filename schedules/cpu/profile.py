@@ -49,7 +49,7 @@ def is_long_sum(nest: Nest, write: Write) -> bool:
 
 class Profile:
     def __init__(self, nest: Nest, machine: Machine, sizes: Sizes) -> None:
-        self.exact, self.sizes = nest, sizes
+        self.exact, self.sizes, self.cores = nest, sizes, machine.cores
         self.nest, self._always_checked = without_zero_guard(nest, sizes)
         self.axes = {a.name: a for a in nest.axes}
         self.extents = {a.name: max(sizes.of(a.extent), 1) for a in nest.axes}
@@ -127,7 +127,8 @@ class Profile:
 
     def runs_along_time(self, access: Access) -> bool:
         """Whether each step of a scan takes one element from every row of the tensor."""
-        return abs(access.strides.get(TIME, 0)) == 1 < len(access.strides)
+        is_next = abs(access.strides.get(TIME, 0)) == 1 and TIME not in access.irregular
+        return is_next and len(access.strides) > 1
 
     def tiled_axes(self, tiling: Tiling) -> frozenset[str]:
         return frozenset(filter(None, [tiling.vector, *dict(tiling.tile)]))

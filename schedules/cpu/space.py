@@ -25,8 +25,8 @@ class CpuSpace(Space[CpuConfig]):
         self, group: Group, outputs: Sequence[Tensor], machine: Machine, sizes: Sizes
     ) -> None:
         self.profiles = [Profile(nest, machine, sizes) for nest in group.nests]
-        rings = group.rings if isinstance(group, Sweep) else ()
-        self._model = HardwareModel(self.profiles, outputs, machine, rings)
+        sweep = group if isinstance(group, Sweep) else None
+        self._model = HardwareModel(self.profiles, outputs, machine, sweep)
         self._shared, self._machine = [a.name for a in group.shared], machine
 
     @functools.cached_property

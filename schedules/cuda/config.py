@@ -68,6 +68,24 @@ class Tiling(NamedTuple):
         return Tiling(order, threads, registers, depth, blocks, staged, buffers, resident)
 
 
+class Stepping(NamedTuple):
+    """A scan. With no `slices`, each nest of each step is a launch of its own."""
+
+    threads: int
+    slices: int  # points of the shared axes that one block takes through all the steps
+
+    def to_json(self) -> Config:
+        return self._asdict()
+
+    @staticmethod
+    def from_json(config: Config) -> Stepping:
+        try:
+            slices = config["slices"] if config["slices"] == 0 else positive(config["slices"])
+            return Stepping(positive(config["threads"]), slices)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ConfigError(f"not a config of a CUDA scan: {error!r}") from None
+
+
 @dataclass(frozen=True)
 class WarpTiling:
     """A contraction on tensor cores. Pairs are (rows, columns); a fragment is 16 by 16."""

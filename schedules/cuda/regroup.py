@@ -12,6 +12,7 @@ from schedules.cuda.gpu import Gpu
 from schedules.fusion.axes import coalesce
 from schedules.fusion.greedy import Offer, merge_greedily
 from schedules.fusion.groups import Group
+from schedules.fusion.scans.sweep import Sweep
 from schedules.machine import Machine
 from schedules.nests.nest import Nest
 from schedules.work import Sizes
@@ -20,6 +21,8 @@ _LONGEST_LONE_ROW = 2**15  # a longer one is shared out among blocks, if there a
 
 
 def regroup(group: Group, machine: Machine, sizes: Sizes) -> list[Group]:
+    if isinstance(group, Sweep):
+        return [group]
     gpu = Gpu.of(machine)
 
     def merge(first: Group, second: Group) -> Offer[Group] | None:

@@ -15,14 +15,16 @@ from schedules.cuda.lowering.helper_nests import Results
 from schedules.cuda.profile import Profile
 from schedules.cuda.regroup import canonical, regroup
 from schedules.cuda.spaces.seeded import SeededSpace
+from schedules.cuda.spaces.sweeps import SweepSpace
 from schedules.cuda.spaces.tiled import TiledSpace
 from schedules.cuda.spaces.wmma import TensorSpace
 from schedules.fusion.groups import Group
 from schedules.fusion.scans.consumers import Breadth
+from schedules.fusion.scans.sweep import Sweep
 from schedules.machine import Machine
 from schedules.nests.nest import Nest
 from schedules.space import GroupTask
-from schedules.task import Config
+from schedules.task import Config, Task
 from schedules.work import Sizes
 
 
@@ -56,6 +58,26 @@ class CudaTask(GroupTask):
         return space.lower(space.starts[0], Results())
 
 
+class SweepTask(GroupTask):
+    def __init__(
+        self, sweep: Sweep, outputs: tuple[Tensor, ...], machine: Machine, sizes: Sizes
+    ) -> None:
+        self._space = SweepSpace(sweep, Gpu.of(machine), sizes)
+        super().__init__(sweep, sweep.inputs, outputs, sweep.summary)
+
+    def make_spaces(self) -> list[SweepSpace]:
+        return [self._space]
+
+    def lower(self, config: Config) -> Statement:
+        return self._space.lowered(self._space.parse(config), self.outputs)
+
+
+def _task(group: Group, outputs: tuple[Tensor, ...], machine: Machine, sizes: Sizes) -> Task:
+    if isinstance(group, Sweep):
+        return SweepTask(group, outputs, machine, sizes)
+    return CudaTask(group, outputs, machine, sizes)
+
+
 def _reporting(flags: Mapping[int, Tensor], scratch: Sequence[Tensor], body: Block) -> Block:
     report = Report([(cell(flag, const(0)), const(number)) for number, flag in flags.items()])
     return [Allocate([*scratch, *flags.values()], [*body, report])]
@@ -64,7 +86,7 @@ def _reporting(flags: Mapping[int, Tensor], scratch: Sequence[Tensor], body: Blo
 BACKEND = Backend(
     workers=lambda machine: 1,  # whether a group keeps the GPU busy is for `regroup` to say
     breadth=lambda machine: Breadth(Gpu.of(machine).multiprocessors, 2**14, splits_sums=False),
-    task=CudaTask,
+    task=_task,
     function=CudaFunctionBuilder,
     build=build_cuda,
     reporting=_reporting,

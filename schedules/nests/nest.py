@@ -95,13 +95,14 @@ class Nest:
 
     def rewritten(self, rewrite: Rewrite) -> Nest:
         """Applies `rewrite` to every expression at once, the written elements included."""
-        parts = [(*w.targets, *w.values, *(w.cover or ())) for w in self.writes]
+        covers = [[w.tensors[0][w.cover]] if w.cover else [] for w in self.writes]
+        parts = [(*w.targets, *w.values, *c) for w, c in zip(self.writes, covers, strict=True)]
         results = iter(rewrite([self.where, *(expr for part in parts for expr in part)]))
         where, writes = next(results), []
         for write in self.writes:
             targets = [next(results) for _ in write.tensors]
             values = tuple(next(results) for _ in write.values)
-            cover = write.cover and tuple(next(results) for _ in write.cover)
+            cover = write.cover and next(results).args
             tensors = tuple(target.value for target in targets)
             writes.append(
                 Write(tensors, targets[0].args, values, write.reducer, cover, write.resumes)

@@ -46,7 +46,7 @@ class Rings:
         }
 
     def folded(self, nest: Nest) -> Nest:
-        """A read beyond the tensor's rows still gives zero."""
+        """An access beyond the tensor's rows stays out of bounds."""
 
         def rule(expr: Expr) -> Expr | None:
             if expr.op != "load" or expr.value not in self._folds:
@@ -54,7 +54,7 @@ class Rings:
             dim, length = self._folds[expr.value]
             row, ring = expr.args[dim], self.names[expr.value]
             inside = (row >= 0) & (row < expr.value.shape[dim])
-            return build.select(inside, ring[_with(expr.args, dim, row % length)], 0)
+            return ring[_with(expr.args, dim, build.select(inside, row % length, -1))]
 
         return nest.rewritten(lambda exprs: build.transform(exprs, rule))
 

@@ -13,7 +13,6 @@ from tuner.checking.place import Place
 from tuner.checking.reference import Reference
 from tuner.checking.tolerance import Expected, nudged, rounding_of
 from tuner.cli.bench import sample_inputs
-from tuner.workers.messages import Job
 
 
 def expect(function, *arrays):
@@ -125,7 +124,7 @@ def test_a_wrong_default_is_no_reference():
         outputs[0][...] = 3
 
     with pytest.raises(AssertionError, match="computes 'c' differently from its equations"):
-        Reference(Job("", "llvm", (), 0, None, 60), program, Plan(program, Machine.of("llvm")), run)
+        Reference(Plan(program, Machine.of("llvm")), run, (), 0, ())
 
 
 def test_keys_are_the_same_in_every_process():

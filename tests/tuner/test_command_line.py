@@ -38,7 +38,7 @@ def run(capsys):
 
 def test_help_imports_nothing_heavy():
     text = run_python(
-        "from tuner.cli import main; main(['--help']); main(['tune', '--help'])\n"
+        "from tuner.cli.commands import main; main(['--help']); main(['tune', '--help'])\n"
         "assert not {'tvm', 'numpy', 'rich', 'msgspec'} & sys.modules.keys()",
         prelude="import sys\n",
     )

@@ -71,7 +71,7 @@ def test_a_full_disk_keeps_every_finished_record(log_copy):
     before = tuner.read_log(log_copy)
     room = log_copy.stat().st_size + int(2.5 * len(logfile.encode(before[1])))
     error = run_python(
-        "import pathlib, resource; from tuner import logfile\n"
+        "import pathlib, resource; from tuner.log import logfile\n"
         f"path = pathlib.Path({str(log_copy)!r}); record = logfile.read_log(path)[1]\n"
         f"resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))\n"
         "try:\n"

@@ -150,7 +150,7 @@ def test_an_interrupted_script_keeps_its_records_and_leaves_no_worker(inject, tm
     script, log = tmp_path / "no_main_guard.py", tmp_path / "log"
     script.write_text(
         f"{PRELUDE}from tuning_helpers import *\n"
-        f"from tuner import pool; pool.COMMAND = {FAULTY!r}\n"
+        f"from tuner.workers import pool; pool.COMMAND = {FAULTY!r}\n"
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         f"tuner.tune(*product(), log={str(log)!r}, workers=1)"
     )

@@ -97,14 +97,10 @@ class _Lowering:
         return stepped(sweep.step, turns)
 
     def _run_step(self, step: Step, facts: Expr) -> list[Statement]:
-        if not step.split or not step.tiling or self._machine.cores == 1:
+        if not step.split:
             return self._run(step, 1, facts)
         profile = Profile(step.nest, self._machine, self._sizes)
-        unit = step.tiling.count(step.split) * (
-            step.lanes if step.split == step.tiling.vector else 1
-        )
-        size = -(-profile.extents[step.split] // (unit * self._machine.cores)) * unit
-        threads = _Lowering(profile, Blocking(((step.split, size),), 1), self._machine)
+        threads = _Lowering(profile, Blocking((step.split,), 1), self._machine)
         return [threads.depth(0, Steps([[], [replace(step, timing=None)]], [[], []]), facts)]
 
     def _threads(self, steps: Steps) -> list[Statement]:
@@ -206,7 +202,10 @@ class _Lowering:
         return [If(failed, tiled(step.exact, Tiling(None, order), 1, facts), body)]
 
     def _run_plainly(self, nest: Nest, depth: int, facts: Expr) -> list[Statement]:
-        nest = split_divided((walk_forwards(nest) if self._sweep else nest).without_unit_axes())
+        if self._sweep:  # a helper that runs once takes all the steps as plain rows
+            nest = nest.renamed({a: axis("rows", a.extent) for a in nest.axes if a.name == TIME})
+            nest = walk_forwards(nest)
+        nest = split_divided(nest.without_unit_axes())
         lanes = natural_lanes(nest, self._machine)
         tiling = plain_tiling(nest, lanes, self._sizes)
         if depth == 0:

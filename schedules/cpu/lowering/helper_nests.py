@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from adjoint.ir import build, reducers
-from adjoint.ir.expr import Expr, Tensor, const, numpy_dtype
+from adjoint.ir.expr import Expr, Tensor, axis, const, numpy_dtype
 from schedules.cpu.config import Blocking, Tiling
 from schedules.cpu.placement import Placement
 from schedules.cpu.profile import Profile
-from schedules.nests.nest import Nest, Write
+from schedules.nests.nest import TIME, Nest, Write
 from schedules.nests.operands import Operand
 from schedules.nests.partials import collection, partials_of, stores
 from schedules.nests.timing import Timing
@@ -30,7 +30,7 @@ class Step:
     checks: tuple[Tensor, ...] = ()
     exact: Nest | None = None
     timing: Timing | None = None  # in a scan
-    split: str | None = None  # the axis along which threads share one step
+    split: tuple[str, int] | None = None  # (axis, block size), if threads share one step
 
 
 @dataclass
@@ -73,6 +73,7 @@ class StepBuilder:
         finishing: list[Step] = []
         writes = [self._prepare(n, placement, finishing) for n in range(len(profile.nest.writes))]
         writes = [self._keep_together(write, placement, needed, finishing) for write in writes]
+        writes = [self._in_parts(write, placement, finishing) for write in writes]
         fast = tuple(
             replace(w, values=tuple(build.substitute_all(w.values, packed))) for w in writes
         )
@@ -108,6 +109,27 @@ class StepBuilder:
         copies = stores(kept, write.index, [twin[write.index] for twin in twins.values()])
         finishing.append(Step(Nest(axes, tuple(copies))))
         return replace(write, tensors=tuple(twins.get(tensor, tensor) for tensor in write.tensors))
+
+    def _in_parts(self, write: Write, placement: Placement, finishing: list[Step]) -> Write:
+        """Threads that share a step each reduce their own block of it."""
+        if not placement.step_split:
+            return write
+        (name, size), nest = placement.step_split, placement.profile.nest
+        if (along := placement.profile.axes[name]) in write.owned:
+            return write
+        part = axis("part", along.hi // size + 1)
+        kept = [a for a in nest.axes if a in write.owned or a.name == TIME]
+        shape, axes = tuple(a.extent for a in (part, *kept)), (*kept, part)
+        partials = partials_of(shape, [tensor.dtype for tensor in write.tensors])
+        self.steps.scratch.update(dict.fromkeys(partials, self._innermost))
+        assert write.reducer
+        is_wide = partials[0].dtype != write.values[0].dtype
+        reducer = reducers.simple("sum", "float64") if is_wide else write.reducer
+        if write.resumes:
+            self.steps.before[-1].append(_fill(partials, (part, *kept), axes, reducer.identity))
+        collect = collection(replace(write, reducer=reducer), partials, (part, *kept))
+        finishing.insert(0, Step(Nest(axes, (replace(collect, resumes=write.resumes),))))
+        return replace(write, tensors=partials, index=(along // size, *kept))
 
     def _helper(self, nest: Nest, depth: int) -> None:
         self.steps.scratch.update(dict.fromkeys(nest.outputs, depth))

@@ -11,8 +11,8 @@ from schedules.cpu.model.ports import CoreModel
 from schedules.cpu.model.traffic import TrafficModel
 from schedules.cpu.placement import Placement, fresh_tensors
 from schedules.cpu.profile import Profile
+from schedules.fusion.scans.sweep import Sweep
 from schedules.machine import Machine
-from schedules.nests.timing import Ring
 
 _HERTZ = 3e9
 
@@ -23,11 +23,12 @@ class HardwareModel:
         profiles: Sequence[Profile],
         needed: Sequence[Tensor],
         machine: Machine,
-        rings: Sequence[Ring] = (),
+        sweep: Sweep | None,
     ) -> None:
         self._profiles, self._machine = profiles, machine
-        self._traffic = TrafficModel(profiles, needed, machine, rings)
+        self._traffic = TrafficModel(profiles, needed, machine, sweep.rings if sweep else ())
         self._fresh = [fresh_tensors([p.nest for p in profiles], n) for n in range(len(profiles))]
+        self._shares = [sweep.share(n) if sweep else 1.0 for n in range(len(profiles))]
         self._nests: dict[tuple[int, Tiling, Blocking], dict[str, float]] = {}
 
     def seconds(self, config: CpuConfig) -> float:
@@ -77,11 +78,12 @@ class HardwareModel:
         units = math.prod(map(math.ceil, parallel))
         share = min(math.ceil(units / machine.cores) / math.prod(parallel), 1)
         (copies, launches), results = traffic.copies(placement), traffic.results(placement)
-        if placement.step_split and machine.cores > 1:
+        if placement.step_split:
             share, launches = 1 / machine.cores, launches + round(math.prod(placement.trips))
         code = core.instructions * FITTED.remainder_code**placement.remainders
         cycles = (block * math.prod(placement.trips) + copies) * share + results
         cycles = cycles * (1 + code / FITTED.doubling_code) + launches * FITTED.launch
+        cycles *= self._shares[n]
         return (
             core.features()
             | placement.features()

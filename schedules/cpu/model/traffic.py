@@ -110,7 +110,8 @@ class TrafficModel:
                 filled = row / (math.ceil(row / profile.lanes) * profile.lanes)
                 moving = FITTED.copy_straight / profile.lanes if straight else FITTED.copy_turned
                 per_element = moving / filled + 2 / row
-            cycles += elements * per_element + FITTED.block_entry * times
+            alone = profile.cores if placement.step_split and depth > 0 else 0  # on one thread
+            cycles += elements * per_element * (1 + alone) + FITTED.block_entry * times
             if read.tensor not in placement.fresh:
                 fetching = source.bytes / self._bandwidth + source.runs * FITTED.far_run
                 cycles += FITTED.copy_exposed * times * fetching

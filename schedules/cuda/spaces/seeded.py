@@ -9,9 +9,7 @@ import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from schedules.code.statements import Statement
 from schedules.cuda.gpu import Gpu
-from schedules.cuda.lowering.helper_nests import Results
 from schedules.cuda.model.seconds import Costs
 from schedules.space import Space, descend
 from schedules.task import ConfigError
@@ -36,9 +34,6 @@ class SeededSpace(Space[T]):
     @abc.abstractmethod
     def costs(self, point: T) -> Costs:
         """Raises ConfigError for a point that is not valid."""
-
-    @abc.abstractmethod
-    def lower(self, point: T, results: Results) -> Statement: ...
 
     def family(self, point: T) -> Hashable:
         """Seeds of one family tend to descend to the same point."""

@@ -19,8 +19,8 @@ from schedules.fusion.scans.cycles import States, cycle_of
 from schedules.nests.nest import offset
 from schedules.work import Sizes
 
-_USUAL_LENGTH = 240  # a power of two would crowd the chunks into a few cache sets
-_FEWEST_CHUNKS = 16
+_USUAL_LENGTH = 32  # so short that neighbouring chunks are one stream to a prefetcher
+_FEWEST_CHUNKS = 64
 _FILLS_A_VECTOR = 8
 
 

@@ -6,15 +6,16 @@ y[t, d] = sum(s[t, d, n])                  s[t % 2] = f(s[(t - 1) % 2])
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from adjoint.ir import index
-from adjoint.ir.expr import Expr
+from adjoint.ir import build, index
+from adjoint.ir.expr import Expr, Tensor
+from adjoint.ir.scan import axes_over, without
 from adjoint.ir.stage import Flow
-from schedules.fusion.greedy import Offer, merge_greedily
-from schedules.fusion.scans.loop import Member, TimeLoop, shared_axes
-from schedules.nests.nest import Nest
+from schedules.fusion.greedy import Offer, each, merge_greedily
+from schedules.fusion.scans.loop import Member, Rows, TimeLoop, shared_axes
+from schedules.nests.nest import Nest, Write
 from schedules.work import Sizes
 
 _LONGEST_LAG = 64
@@ -67,7 +68,31 @@ def absorb_consumers(
             return None
         return loop.number, lambda: larger
 
+    flows = merge_greedily(flows, (TimeLoop, Nest), merge)
+    rows = {t: r for flow in flows if isinstance(flow, TimeLoop) for t, r in flow.rows.items()}
+    flows = each(flows, Nest, lambda nest: _with_rows_copied(nest, rows))
     return merge_greedily(flows, (TimeLoop, Nest), merge)
+
+
+def _with_rows_copied(nest: Nest, rows: Mapping[Tensor, Rows]) -> list[Nest]:
+    """A nest that cannot join a loop, and reads only single rows of it, reads copies that can."""
+    copies: dict[tuple[Tensor, Expr], Nest] = {}
+
+    def copied(expr: Expr) -> Expr | None:
+        if expr.op != "load" or expr.value not in rows:
+            return None
+        tensor, dim = expr.value, rows[expr.value].dim
+        if (row := expr.args[dim]).tensors or any(var.is_axis for var in row.vars):
+            return None
+        if (tensor, row) not in copies:
+            copy = replace(tensor, shape=without(tensor.shape, dim))
+            axes = axes_over(copy.shape)
+            write = Write((copy,), axes, (tensor[*axes[:dim], row, *axes[dim:]],))
+            copies[tensor, row] = Nest(axes, (write,)).without_unit_axes()
+        return copies[tensor, row].outputs[0][without(expr.args, dim)]
+
+    reader = nest.rewritten(lambda exprs: build.transform(exprs, copied))
+    return [*copies.values(), reader] if copies else [nest]
 
 
 def _as_member(nest: Nest, loop: TimeLoop) -> Member | None:

@@ -71,7 +71,7 @@ def _loop(
         return replace(member, nest=replace(nest, axes=(member.row, *nest.axes)))
 
     carried = frozenset(stage.outputs[0] for stage in own)
-    return TimeLoop(tuple(map(improved, firsts + members)), carried, number)
+    return TimeLoop((*firsts, *map(improved, members)), carried, number)
 
 
 def _rows_of(stage: Stage, start: Expr, count: Expr) -> Member:

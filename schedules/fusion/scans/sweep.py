@@ -1,11 +1,13 @@
 """Finishes a loop over time: merges its siblings, and finds its slices and its rings."""
 
 import functools
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from adjoint.ir import build
-from adjoint.ir.expr import Expr, Tensor, axis
+from adjoint.ir.evaluate import can_tabulate, tabulate
+from adjoint.ir.expr import Expr, Tensor, axis, walk
 from adjoint.ir.scan import without
 from schedules.fusion.greedy import Offer, merge_greedily
 from schedules.fusion.groups import Group
@@ -32,6 +34,13 @@ class Sweep(Group):
     @property
     def summary(self) -> str:
         return f"scan of {super().summary}"
+
+    def share(self, n: int) -> float:
+        """About how many of its rows nest `n` computes: a checkpoint copies only a few."""
+        parts = build.conjuncts(self.timings[n].runs)
+        periodic = (part for part in parts if any(e.op == "floormod" for e in walk([part])))
+        shares = (tabulate(part, list(part.vars)).mean() for part in periodic if can_tabulate(part))
+        return max(float(math.prod(shares)), 0.01)
 
 
 def merge_members(loop: TimeLoop, sizes: Sizes, crossed: bool) -> TimeLoop:

@@ -14,7 +14,7 @@ from tvm import te
 import adjoint
 import schedules
 from adjoint.ir.expr import numpy_dtype
-from schedules.fusion.pipeline import KNOBS
+from schedules.fusion.pipeline import knobs_of
 from schedules.gpus import architectures
 
 H100 = {"kind": "cuda", "arch": "sm_90"}
@@ -43,7 +43,8 @@ def random_schedule(inputs, outputs, seed, target=H100):
     if seed is None:
         return plan_of(inputs, outputs, target), {}
     rng = random.Random(seed)
-    fusion = {knob: rng.choice(choices) for knob, choices in KNOBS.items() if rng.random() < 0.3}
+    knobs = knobs_of(schedules.Program.from_te(inputs, outputs))
+    fusion = {knob: rng.choice(choices) for knob, choices in knobs.items() if rng.random() < 0.3}
     plan = plan_of(inputs, outputs, target, **fusion)
     configs = {task.key: task.sample(rng) for task in plan.tasks}
     for task in plan.tasks:
