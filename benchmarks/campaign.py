@@ -111,7 +111,8 @@ def main() -> None:
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="WORKLOAD", help="by default, all")
-    add("--unseen", action="store_true", help="the operators of unseen.py instead")
+    add("--unseen", dest="suite", action="store_const", const="unseen", help="those of unseen.py")
+    add("--scans", dest="suite", action="store_const", const="scan", help="those of scans.py")
     add("--device", choices=["cpu", "cuda"], default="cuda")
     add("--stages", nargs="+", choices=STAGES, default=STAGES)
     add("--sides", nargs="+", choices=OURS + PEERS, default=OURS + PEERS)
@@ -121,7 +122,7 @@ def main() -> None:
     args = parser.parse_args()
     size = "cuda" if args.device == "cuda" else "small"
     try:
-        chosen = cases.select(args.names, args.unseen, size, args.device, "kernel")
+        chosen = cases.select(args.names, args.suite, size, args.device, "kernel")
     except ValueError as error:
         parser.error(str(error))
     end = time.monotonic() + args.seconds

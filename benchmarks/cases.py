@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from scans import SCANS
 from tvm import te
 from unseen import UNSEEN
 from workloads import WORKLOADS, Shapes, Workload
@@ -14,7 +15,9 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "benchmarks"
 
 _HALF = {"matmul_float16": replace(WORKLOADS["matmul"], group="float16")}
-_ALL = WORKLOADS | _HALF | UNSEEN
+_ALL = WORKLOADS | _HALF | UNSEEN | SCANS
+SUITES = {"unseen": UNSEEN, "scan": SCANS}
+"""Beside the usual workloads, by their group."""
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,15 @@ def kept_in(device: str) -> Path:
 
 
 def results_path(chosen: Sequence[Case]) -> Path:
-    unseen = all(case.workload.group == "unseen" for case in chosen)
-    stem = "-".join(["results", *chosen[0].variant, *["unseen"] * unseen])
+    suite = [name for name in SUITES if all(case.workload.group == name for case in chosen)]
+    stem = "-".join(["results", *chosen[0].variant, *suite])
     return kept_in(chosen[0].device) / f"{stem}.json"
 
 
-def select(names: Sequence[str], unseen: bool, size: str, device: str, through: str) -> list[Case]:
-    usual = UNSEEN if unseen else WORKLOADS | (_HALF if device == "cuda" else {})
+def select(
+    names: Sequence[str], suite: str | None, size: str, device: str, through: str
+) -> list[Case]:
+    usual = SUITES[suite] if suite else WORKLOADS | (_HALF if device == "cuda" else {})
     cases = [Case(name, size, device, through) for name in names or usual]
     for case in cases:
         if case.name not in _ALL:

@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help="by default, all")
     parser.add_argument("--once", action="store_true", help="only run each step once")
     args = parser.parse_args()
-    chosen = cases.select(args.names, False, "cuda", "cuda", "kernel")
+    chosen = cases.select(args.names, None, "cuda", "cuda", "kernel")
     if not args.once:
         return profile(chosen)
     for case in chosen:

@@ -52,7 +52,7 @@ _KINKS: dict[str, torch_forms.Form] = {
     "grid_sample": _on_a_grid_line,
 }
 # Where an intermediate would not fit in float64: how many inputs share the output's first axis.
-_BY_ROWS = {"l1_distance": 1, "gauss_matvec": 1, "log_matmul": 2, "maxplus_matmul": 2}
+_BY_ROWS = {"l1_distance": 1, "gauss_matvec": 1, "splat": 1, "log_matmul": 2, "maxplus_matmul": 2}
 
 
 def draw(case: Case) -> tuple[list[Tensor], Tensor]:
@@ -84,6 +84,17 @@ def load(case: Case) -> Problem:
         with replacing(_path(case)) as draft:
             torch.save(tuple(problem), draft)
     return problem
+
+
+def tolerance(case: Case, problem: Problem) -> float:
+    """float32 cannot hold CTC's long sums of logarithms closer than about 1e-3. There a side may
+    be twice as far off as PyTorch's own kernel."""
+    if case.name != "ctc":
+        return TOLERANCE[case.dtype]
+    logits = problem.inputs[0].detach().requires_grad_()
+    loss = torch_forms.FORMS["ctc"][0](logits, problem.inputs[1])
+    results = loss.detach(), *torch.autograd.grad(loss, logits, problem.head)
+    return max(TOLERANCE[case.dtype], 2 * error(results, problem.answers))
 
 
 def error(results: Sequence[Tensor], answers: Sequence[Tensor]) -> float:

@@ -33,7 +33,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="WORKLOAD", help="by default, all")
-    add("--unseen", action="store_true", help="the operators of unseen.py instead")
+    add("--unseen", dest="suite", action="store_const", const="unseen", help="those of unseen.py")
+    add("--scans", dest="suite", action="store_const", const="scan", help="those of scans.py")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--size", choices=["cpu", "small", "large", "cuda"], help="by default, the device's")
     add("--through", choices=["kernel", "pytorch"], default="kernel", help="how ours is called")
@@ -46,7 +47,7 @@ def main() -> None:
     args = parser.parse_args()
     try:
         size = args.size or args.device
-        chosen = cases.select(args.names, args.unseen, size, args.device, args.through)
+        chosen = cases.select(args.names, args.suite, size, args.device, args.through)
         if not args.redraw:
             Machine.of(chosen[0].target)
     except (ValueError, RuntimeError) as error:

@@ -17,6 +17,7 @@ import torch_forms
 from cases import Case
 from reference import Problem
 from results import PEERS, Measurement
+from torch_scans import Looped
 
 import tuner
 
@@ -43,7 +44,7 @@ def measure(side: str, case: Case) -> Measurement:
         except torch.OutOfMemoryError:
             complaints.append(f"form {number} runs out of memory")
             continue
-        if error > reference.TOLERANCE[case.dtype]:
+        if error > reference.tolerance(case, problem):
             complaints.append(f"form {number} gives wrong values (error {error:.1e})")
         elif (seconds := median_seconds(contender.step, _SECONDS[case.device])) < (
             best.seconds or math.inf
@@ -83,12 +84,18 @@ def leaves(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def _contenders(side: str, case: Case, problem: Problem) -> Iterator[Contender]:
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
     if side == "jax":
-        yield _jax(case, problem)
+        import jax_forms
+        import jax_scans
+
+        for form in jax_scans.FORMS.get(case.name) or [jax_forms.FORMS[case.name]]:
+            yield _jax(form, case, problem)
     elif side in PEERS:
         for form in torch_forms.FORMS[case.name]:
             torch.compiler.reset()
-            compiled = torch.compile(form, dynamic=False) if side == "compile" else form
-            yield _autograd(compiled, case, problem, ours=False)
+            if side == "compile":
+                is_loop = isinstance(form, Looped)
+                form = form.compiled() if is_loop else torch.compile(form, dynamic=False)
+            yield _autograd(form, case, problem, ours=False)
     elif side == "untuned" or case.best_log.exists():
         yield _ours(case, problem, case.best_log if side == "tuned" else None)
 
@@ -122,9 +129,8 @@ def _autograd(function: torch_forms.Form, case: Case, problem: Problem, ours: bo
     return _on(case.device, step, ours)
 
 
-def _jax(case: Case, problem: Problem) -> Contender:
+def _jax(form: Callable[..., Any], case: Case, problem: Problem) -> Contender:
     import jax
-    import jax_forms
 
     if case.dtype == "float32":
         jax.config.update("jax_default_matmul_precision", "highest")  # type: ignore[no-untyped-call]
@@ -132,7 +138,7 @@ def _jax(case: Case, problem: Problem) -> Contender:
     ids = [jax.dlpack.from_dlpack(x.int()) for x in problem.inputs if not x.is_floating_point()]
 
     def step(floats: list[Any], ids: list[Any], head: Any) -> Sequence[Any]:
-        output, pull = jax.vjp(lambda *xs: jax_forms.FORMS[case.name](*xs, *ids), *floats)
+        output, pull = jax.vjp(lambda *xs: form(*xs, *ids), *floats)
         return output, *pull(head)
 
     args, jitted = (floats, ids, jax.dlpack.from_dlpack(problem.head)), jax.jit(step)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import product
 
 import torch
+import torch_scans
 from torch import Tensor
 from torch.nn import functional
 
@@ -140,3 +141,4 @@ FORMS: dict[str, list[Form]] = {
         lambda x, y, w: (torch.einsum("nj,oij->noi", y, w) * x.unsqueeze(1)).sum(2),
     ],
 }
+FORMS |= torch_scans.FORMS

@@ -125,10 +125,14 @@ def programs(dtype="float64", longest_axis=6):
     return st.randoms(use_true_random=True).map(lambda r: random_program(r, dtype, longest_axis))
 
 
-def random_program(random, dtype="float64", longest_axis=6, externs=False):
+def random_program(random, dtype="float64", longest_axis=6, externs=False, scans=False):
     builder = _Builder(random, dtype, longest_axis)
-    for _ in range(random.randint(1, 4)):
-        builder.add_stage()
+    count = random.randint(1, 4 - 2 * scans)
+    for n in range(count):
+        if scans and (n == 0 or builder.chance(0.3)):
+            builder.add_scan()
+        if not scans or builder.chance(0.7):
+            builder.add_stage()
         while externs and builder.shapes[-1] and builder.chance(0.3):
             builder.add_extern()
     return builder.program()
@@ -199,6 +203,78 @@ class _Builder:
             number = self.branch_across_stages(number)
         self.readable.append(number)
         self.unread = number
+
+    def add_scan(self):
+        """One or two states. Each step shrinks what it carries, so rounding does not build up."""
+        random, first = self.random, self.random.choice([1, 1, 1, 2, 3])
+        shape = first + random.choice([0, 1, 2, 3, 7, 20, 37]), *self.extents(0, 2)
+        starts, terms = (
+            [self.pointwise(rows, self.value(rows, 1)) for _ in range(count)]
+            for count in [random.randint(1, 2)]
+            for rows in ((first, *shape[1:]), shape)
+        )
+        dtype = str(self.tensors[starts[0]].dtype)
+        states = [self.add(te.placeholder(shape, dtype, "state"), shape) for _ in starts]
+        outer = set(self.recipes)
+        updates = [self.scan_update(states, first, term) for term in terms]
+        body = {n: self.recipes.pop(n) for n in list(self.recipes) if n not in outer}
+        parts = ([self.tensors[n].astype(dtype) for n in ns] for ns in (starts, updates))
+        results = te.scan(*parts, [self.tensors[n] for n in states])
+
+        def recipe(values, which):
+            values = values | {n: np.zeros(shape) for n in states}
+            for state, start in zip(states, starts, strict=True):
+                values[state][:first] = values[start]
+            for t in range(first, shape[0]):
+                for n, stage in body.items():
+                    values[n] = np.broadcast_to(stage(values), shape)
+                for state, update in zip(states, updates, strict=True):
+                    values[state][t] = values[update][t]
+            return values[states[which]]
+
+        for which, result in enumerate(results if len(states) > 1 else [results]):
+            self.unread = self.add(result, shape)
+            self.recipes[self.unread] = functools.partial(recipe, which=which)
+            self.readable.append(self.unread)
+
+    def scan_update(self, states, first, term):
+        random, shape = self.random, self.shapes[states[0]]
+
+        def earlier(extents):
+            state, lag = random.choice(states), random.randint(1, first)
+            others = [
+                _Index(lambda xp, t, i, n=n: i[n], 0, size - 1)
+                if self.chance(0.7)
+                else self.fit(self.index(extents), size)
+                for n, size in enumerate(shape[1:], 1)
+            ]
+            step = _Index(lambda xp, t, i: i[0] - lag, 0, shape[0] - 1)
+            return self.guarded_read(state, [step, *others])
+
+        a, b = earlier(shape), earlier(shape)
+        if self.chance(0.4):
+            count = random.randint(1, self.longest_axis)
+            summed, k = earlier((*shape, count)), te.reduce_axis((0, count))
+
+            def mean(xp, t, i):
+                return xp.sin(summed(xp, t, i)) / count
+
+            total = te.compute(shape, lambda *i: te.sum(mean(TE, self.tensors, (*i, k.var)), k))
+            inner, points = self.add(total, shape), np.indices((*shape, count), sparse=True)
+            self.recipes[inner] = lambda values: np.broadcast_to(
+                mean(NUMPY, values, points), (*shape, count)
+            ).sum(-1)
+            b = lambda xp, t, i: xp.read(t[inner], i)  # noqa: E731
+        step = random.choice(
+            [
+                lambda xp, a, b, x: a * xp.cos(x) * 0.5 + x,
+                lambda xp, a, b, x: xp.tanh(a * 0.25 + x) - b * 0.25,
+                lambda xp, a, b, x: xp.maximum(a * 0.5, x) + xp.sin(b) * 0.25,
+            ]
+        )
+        return self.pointwise(
+            shape, lambda xp, t, i: step(xp, a(xp, t, i), b(xp, t, i), xp.read(t[term], i))
+        )
 
     def add_extern(self):
         """A scan or a scatter of the last stage, which keeps its shape."""
@@ -353,8 +429,10 @@ class _Builder:
             indices = self.reshaped(extents, self.shapes[number])
         else:
             indices = [self.index(extents) for _ in self.shapes[number]]
-        fitted = [self.fit(i, n) for i, n in zip(indices, self.shapes[number], strict=True)]
+        pairs = zip(indices, self.shapes[number], strict=True)
+        return self.guarded_read(number, [self.fit(i, n) for i, n in pairs])
 
+    def guarded_read(self, number, fitted):
         def read(xp, t, axes):
             at = [index.at(xp, t, axes) for index in fitted]
             dims = zip(at, fitted, self.shapes[number], strict=True)

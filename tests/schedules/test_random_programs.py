@@ -20,20 +20,24 @@ from adjoint.ir.expr import numpy_dtype
 # For a longer hunt: TE_ADJOINT_SEEDS=0:20000 scripts/test tests/schedules/test_random_programs.py
 SEEDS = range(*map(int, os.environ.get("TE_ADJOINT_SEEDS", "0:48").split(":")))
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
+WITH_SCANS = 100_000  # the first seed whose programs hold a te.scan
 _NEIGHBOURS = 24
 _ONCE_FAILED = [704, 10029, 10094]
 
 
 def drawn(seed, dtype):
     longest = (2, 6, 19)[seed % 3]
-    return random_program(random.Random(seed), dtype, longest, externs=True)
+    return random_program(
+        random.Random(seed), dtype, longest, externs=True, scans=seed >= WITH_SCANS
+    )
 
 
 def assert_each_within_rounding(ours, program, dtype):
     """An element may be as far off as some rounding of each stage would move it."""
     epsilon, rng = float(ml_dtypes.finfo(numpy_dtype(dtype)).eps), np.random.default_rng(0)
     exact = program.reference(*program.arrays)
-    largest = np.finfo(np.promote_types(numpy_dtype(dtype), "float32")).max
+    # Beyond this a stage overflows, or the square that a later one may take of it.
+    largest = 65504 if dtype == "float16" else 1e150 if dtype == "float64" else 1e19
 
     def disturbed(array, alike):
         # Equal elements round alike, so their errors may add up instead of averaging out.
@@ -78,7 +82,9 @@ def strided(array, rng):
     return np.repeat(array, 2, -1)[..., ::2]
 
 
-@pytest.mark.parametrize("seed", [*SEEDS, *_ONCE_FAILED])
+@pytest.mark.parametrize(
+    "seed", [*SEEDS, *(WITH_SCANS + n for n in SEEDS[: len(SEEDS) // 2]), *_ONCE_FAILED]
+)
 def test_a_random_program(seed):
     dtype, rng = DTYPES[seed % 4], np.random.default_rng(seed)
     program = drawn(seed, dtype)
