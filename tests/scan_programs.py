@@ -269,3 +269,33 @@ def derivatives(case, dtype, order):
         inputs, arrays = inputs + heads, arrays + values
         results, expected = results + ours, expected + list(theirs)
     return inputs, results, arrays, [y.detach().numpy() for y in expected]
+
+
+TIME_AXES = {
+    "selective": {0: 0, 2: 0},
+    "cell": {1: 0},
+    "affine": {0: 0, 1: 0},
+    "logcumsumexp": {0: 1},
+}
+"""{input: its axis of time}, where that is not just the first of the first."""
+
+
+def longer(name, steps=37):
+    case, timed = CASES[name], TIME_AXES.get(name, {0: 0})
+    shapes = [
+        tuple(steps if timed.get(n) == dim else size for dim, size in enumerate(shape))
+        for n, shape in enumerate(case.shapes)
+    ]
+    return case._replace(shapes=shapes)
+
+
+ASSOCIATIVE = {
+    "affine": lambda n: longer("affine", n),
+    "cumsum": lambda n: Case(
+        lambda x: topi.cumsum(topi.tanh(x), 1), lambda x: x.tanh().cumsum(1), [(3, n)]
+    ),
+    "cumprod": lambda n: Case(
+        lambda x: topi.cumprod(x / 50 + 1, 0), lambda x: (x / 50 + 1).cumprod(0), [(n, 9)]
+    ),
+    "cummax": lambda n: Case(lambda x: adjoint.cummax(x), lambda x: x.cummax(0)[0], [(n,)]),
+}

@@ -187,8 +187,8 @@ class Normaliser:
             raise self._refusal(stage, read, time, "which is not computed yet. Read earlier steps")
 
     def _place(self, stage: Stage, read: Expr, time: Expr, offset: int) -> tuple[int, int]:
-        dims = [n for n, position in enumerate(read.args) if time in position.vars]
-        if len(dims) != 1 or not (read.args[dims[0]] - time).is_const:
+        dims = [n for n, position in enumerate(read.args) if (position - time).is_const]
+        if not dims:
             why = "which depends on a state, so one index must be t plus a constant"
             raise self._refusal(stage, read, time, why)
         distance = offset + (read.args[dims[0]] - time).value

@@ -19,7 +19,7 @@ from adjoint.cotangent import accumulator, add_up
 from adjoint.errors import NotDifferentiableError
 from adjoint.graph import Graph
 from adjoint.ir import build
-from adjoint.ir.expr import TRUE, Expr, Tensor, axis, const, is_float, loads, walk
+from adjoint.ir.expr import INDEX, TRUE, Expr, Tensor, axis, const, is_float, loads, walk
 from adjoint.ir.scan import Scan, axes_over, by_rows, indices_of, row_of, viewing, without
 from adjoint.ir.stage import Stage
 
@@ -51,7 +51,8 @@ class ScanPass:
         self._windows: dict[_Window, Tensor] = {}
         self._copies: dict[Tensor, Tensor] = {}
         self._sources: dict[Tensor, Sequence[Tensor]] = dict.fromkeys(scan.inputs, ())
-        self._views: dict[Tensor, View] = {}
+        self._clock = graph.placeholder(Tensor("step", (scan.steps,), INDEX))
+        self._views: dict[Tensor, View] = {self._clock: lambda at: at[0]}
         self._passed: dict[_Window, View] = {}  # each window's gradient, by step from the end
         self._gates = len(heads) < len(scan.outputs) or any(map(self._has_gaps, heads.values()))
 
@@ -109,11 +110,29 @@ class ScanPass:
         """Adds a stage of the body to the graph, reading windows in place of the states."""
         scan, graph = self._scan, self._graph
         views = {state: functools.partial(self._window, stage, state) for state in scan.outputs}
-        copy = viewing(stage, views).reading(self._copies)
+        copy = self._with_clock(viewing(stage, views).reading(self._copies))
         copy = replace(copy, outputs=tuple(replace(tensor) for tensor in stage.outputs))
         for old, new in zip(stage.outputs, copy.outputs, strict=True):
             self._copies[old], self._sources[new] = new, copy.inputs
         graph.add_tagged(copy, scan.tags.get(stage.outputs[0], ""))
+
+    def _with_clock(self, stage: Stage) -> Stage:
+        """Reads the step from a tensor wherever it does not pick a row, as in s[t, i - t].
+
+        The gathers of the gradient then leave time alone, as they would a batch.
+        """
+        row, now = stage.axes[0], self._clock[stage.axes[0]]
+
+        def with_plain_row(expr: Expr) -> Expr | None:
+            if expr.op != "load" or expr.value is self._clock:
+                return None
+            kept = len(expr.args) if expr.value in self._scan.inputs else 1
+            return expr.value[
+                *build.substitute_all(expr.args[:kept], {now: row}), *expr.args[kept:]
+            ]
+
+        hidden = stage.rewritten(lambda exprs: build.substitute_all(exprs, {row: now}))
+        return hidden.rewritten(lambda exprs: build.transform(exprs, with_plain_row))
 
     def _window(self, stage: Stage, state: Tensor, indices: tuple[Expr, ...]) -> Expr:
         scan = self._scan
@@ -180,7 +199,7 @@ class ScanPass:
     ) -> Callable[[Tensor], Tensor]:
         """Adds the reverse scan and what follows from it. Gives the real tensor for each result."""
         graph, scan = self._graph, self._scan
-        stand_ins = [*totals.values(), *self._windows.values()]
+        stand_ins = [self._clock, *totals.values(), *self._windows.values()]
         stages = graph.stages_between(stand_ins, [*passing.values(), *results], scan.inputs)
         looped = graph.stages_between(list(totals.values()), list(passing.values()), scan.inputs)
         later = graph.stages_between(list(totals.values()), results, scan.inputs)

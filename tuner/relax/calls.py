@@ -12,6 +12,7 @@ import tvm_ffi
 from tvm import ir, relax, te, tirx, topi
 
 from adjoint.ir.tvm import private
+from adjoint.ir.tvm.walks import producers_first
 from tuner.autograd.passes import Pass, float_positions, positions
 from tuner.autograd.tracing import traced
 from tuner.autograd.training_step import floats_of, listed_outputs
@@ -107,10 +108,20 @@ def _function(inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> tirx
         x if isinstance(x.op, te.PlaceholderOp) else te.placeholder(x.shape, x.dtype, "saved")
         for x in inputs
     ]
+    if any(isinstance(op, te.ScanOp) for op in producers_first(outputs)):
+        outputs = _refusal(outputs)
     for output in outputs:
         parameters.append(topi.identity(output) if positions([output], parameters) else output)
     function = te.create_prim_func(parameters, "int64").without_attr("global_symbol")
     return function.with_attr({GRAPH: text, "op_pattern": _NEVER_FUSED})
+
+
+def _refusal(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
+    """Results like `outputs`, from code that only says that TVM cannot lower a scan."""
+    message = ir.StringImm("this formula has a scan: pass the module through tuner.relax.link")
+    body = tirx.AssertStmt(tirx.const(False), ir.StringImm("RuntimeError"), [message])
+    shapes, dtypes = [list(y.shape) for y in outputs], [str(y.dtype) for y in outputs]
+    return listed_outputs(te.extern(shapes, [], lambda *_: body, name="unlinked", dtype=dtypes))
 
 
 def _placeholder(tensor: Any, name: str, extents: dict[Any, Any]) -> te.Tensor:

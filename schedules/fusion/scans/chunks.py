@@ -7,7 +7,7 @@
 A running max or min is cut likewise. Only the starts use the algebra, in float64.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -68,7 +68,7 @@ class _Chunks:
         dtype = self._state.dtype
         self._wide = "float64" if is_float(dtype) and step.kind == "sum" else dtype
         self.starts = Tensor("start", (self._chunk.extent, *self._state.shape[1:]), self._wide)
-        self._rows = self._history("chunked")
+        self._rows = self._history("chunked", dtype)
 
     @classmethod
     def of(cls, stage: Stage, sizes: Sizes) -> "_Chunks | None":
@@ -81,19 +81,21 @@ class _Chunks:
     def _placed(self, chunk: Expr, others: tuple[Expr, ...]) -> tuple[Expr, ...]:
         return (*others, chunk) if self._chunks_last else (chunk, *others)
 
-    def _history(self, name: str) -> Tensor:
+    def _history(self, name: str, dtype: str) -> Tensor:
         shape = self._placed(self._chunk.extent, self._state.shape[1:])
-        return Tensor(name, (const(self._length + 1), *shape), self._state.dtype)
+        return Tensor(name, (const(self._length + 1), *shape), dtype)
 
-    def _from(self, history: Tensor, start: Expr) -> Stage:
+    def _from(self, history: Tensor, start: Expr, step: Callable[[Expr], Expr]) -> Stage:
         """Every chunk, step by step. The last one may run past the end, on zeros."""
-        turn, others = axis("turn", self._length + 1), indices_of(self._others)
-        place = self._placed(self._chunk, others)
-        old = {self._state[self._row, *others]: history[turn - 1, *place]}
-        value = build.substitute(self._update, old)
+        turn = axis("turn", self._length + 1)
+        value = step(history[turn - 1, *self._placed(self._chunk, indices_of(self._others))])
         value = build.substitute(value, {self._row: self._chunk * self._length + turn - 1})
         axes = turn, *self._placed(self._chunk, self._others)
         return Stage((history,), axes, (build.select(turn < 1, start, value),))
+
+    def _updated(self, old: Expr) -> Expr:
+        own = self._state[self._row, *indices_of(self._others)]
+        return build.substitute(self._update, {own: old})
 
     def _total(self, kind: str, value: Expr) -> Stage:
         turn, axes = axis("turn", self._length), (self._chunk, *self._others)
@@ -104,24 +106,32 @@ class _Chunks:
 
     def stages(self) -> list[Stage]:
         (kind, factor, term), chunk, others = self._step, self._chunk, indices_of(self._others)
-        stages, value = [], self.starts[chunk - 1, *others]
-        if not factor.equals(1):
-            stages.append(self._total("prod", factor))
-            # Step by step, a start of zero would never meet the overflow of the product.
-            product = value * stages[-1].outputs[0][chunk - 1, *others]
-            value = build.select(build.eq(value, 0), value, product)
+        dtype, value = self._state.dtype, self.starts[chunk - 1, *others]
         if factor.equals(1):
-            stages.append(self._total(kind, term))
-            value = reducers.COMBINE[kind](value, stages[-1].outputs[0][chunk - 1, *others])
-        elif not term.equals(0):
-            stages.append(self._from(self._history("from_zero"), const(0, self._state.dtype)))
-            last = stages[-1].outputs[0][self._length, *self._placed(chunk - 1, others)]
-            value += build.cast(last, self._wide)
+            stages = [self._total(kind, term)]
+            value = reducers.COMBINE[kind](value, self._of_last_chunk(stages[0]))
+        else:
+            scale = build.cast(factor, self._wide)
+            stages = [
+                self._from(self._history("A", self._wide), const(1, self._wide), scale.__mul__)
+            ]
+            if term.equals(0):  # a start of zero stays so, unless a factor is not finite
+                stages.append(self._total("sum", factor * 0))
+            else:
+                stages.append(self._from(self._history("B", dtype), const(0, dtype), self._updated))
+            a, b = map(self._of_last_chunk, stages)
+            # Step by step, a start of zero would never meet an overflow of A.
+            value = build.select(build.eq(value, 0), b, a * value + b)
         init = build.substitute(self._stage.values[0], {self._stage.axes[0]: const(0)})
         value = build.select(chunk < 1, build.cast(init, self._wide), value)
         stages.append(Stage((self.starts,), (chunk, *self._others), (value,)))
         start = build.cast(self.starts[chunk, *others], self._state.dtype)
-        return [*stages, self._from(self._rows, start)]
+        return [*stages, self._from(self._rows, start, self._updated)]
+
+    def _of_last_chunk(self, stage: Stage) -> Expr:
+        chunk, others = self._chunk - 1, indices_of(self._others)
+        at = (chunk, *others) if stage.reducer else (self._length, *self._placed(chunk, others))
+        return build.cast(stage.outputs[0][at], self._wide)
 
     def reading(self, stage: Stage) -> Stage:
         """A row between two chunks is in both. A read takes it from the side that it stays on."""

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 import tvm
+from scan_programs import CASES
 from tvm import relax, te, tirx, topi
 
 import tuner
@@ -162,3 +163,16 @@ def test_a_tensor_of_unknown_shape_is_refused():
 
     with pytest.raises(TypeError, match="known shape"):
         with_gradient(body, [(None, "float32")])
+
+
+def test_a_scan_is_differentiated_and_linked():
+    case = CASES["cell"]
+    arrays = case.arrays("float32")
+    module = with_gradient(
+        lambda builder, *xs: relax.op.sum(tuner.relax.emit(builder, case.formula, *xs)),
+        types_of(arrays),
+    )
+    got = step(machine_for(tuner.relax.link(module)), arrays)
+    assert_same(got, expected_step(lambda *xs: case.twin(*xs).sum(), arrays, [0, 1, 2]))
+    with pytest.raises(RuntimeError, match="has a scan"):
+        step(machine_for(module), arrays)
