@@ -74,6 +74,11 @@ class MemoryModel:
             for level in self._footprints
         ]
         self.whole = self._footprints[-1]
+        self._open_rows = [
+            block
+            for n, (read, block) in enumerate(zip(profile.reads, self.whole, strict=False))
+            if n not in packs and profile.runs_along_time(read)
+        ]
         # The rows that each access has open at once, each a stream for the prefetcher to follow.
         inward = placement.loops[::-1]
         self.streams = [
@@ -87,6 +92,11 @@ class MemoryModel:
             )
             for k, access in enumerate(self.accesses)
         ]
+
+    def lost_between_steps(self, capacity: int) -> float:
+        """The lines that a scan along rows fetches again at each step."""
+        crowded = sum(block.runs * LINE * max(block.crowding, 1) for block in self._open_rows)
+        return sum(block.runs for block in self._open_rows) * (crowded > capacity)
 
     def refetched(self, capacity: int) -> tuple[float, float]:
         """The bytes and runs that enter a cache of `capacity`, beyond the first touch."""

@@ -13,6 +13,7 @@ class Constants:
     misprediction: float = 15.0  # at the end of a long loop
     resuming: float = 20.0  # to fetch a tile's partial results
     block_entry: float = 25.0
+    step_entry: float = 2.0  # of a nest in one step of a scan
     launch: float = 5000.0  # of a parallel loop
     far_run: float = 25.0  # to find a new run of lines beyond L2
     shared_line: float = 40.0  # a cache line that two threads write

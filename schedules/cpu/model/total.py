@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from adjoint.ir.expr import Tensor
 from schedules.cpu.config import Blocking, CpuConfig, Tiling
-from schedules.cpu.model.caches import MemoryModel
+from schedules.cpu.model.caches import LINE, MemoryModel
 from schedules.cpu.model.constants import FITTED
 from schedules.cpu.model.ports import CoreModel
 from schedules.cpu.model.traffic import TrafficModel
@@ -63,10 +63,12 @@ class HardwareModel:
         core, memory = CoreModel(placement, machine.vector_registers), MemoryModel(placement)
         working_set = traffic.working_set(placement.blocking.levels)
 
-        compute, near = core.cycles() + FITTED.block_entry, 0.0
+        entry = FITTED.step_entry if profile.stepped else FITTED.block_entry
+        compute, near = core.cycles() + entry, 0.0
         l1_bytes, l1_runs = memory.refetched(machine.l1_bytes)
         if working_set > FITTED.l1_usable * machine.l1_bytes:
             near = (l1_bytes + sum(f.bytes for f in memory.whole)) / FITTED.l2_bytes + l1_runs
+        near += memory.lost_between_steps(machine.l1_bytes) * (LINE / FITTED.l2_bytes + 1)
         l2_bytes, l2_runs = memory.refetched(machine.l2_bytes)
         refetch = l2_bytes / FITTED.l3_bytes + l2_runs * FITTED.far_run / 2
         far = refetch + traffic.first_touches(n, placement, memory)

@@ -116,14 +116,30 @@ class TrafficModel:
                 fetching = source.bytes / self._bandwidth + source.runs * FITTED.far_run
                 cycles += FITTED.copy_exposed * times * fetching
             size = elements * numpy_dtype(read.tensor.dtype).itemsize
-            if size / times > self._machine.l2_bytes / 2:
+            if profile.runs_along_time(read):
+                cycles += self._there_and_back(size, times)
+            elif size / times > self._machine.l2_bytes / 2:
                 cycles += size / self._bandwidth
             launches += depth == 0 and elements >= WORTH_THREADS
-        turned = sum(map(placement.is_turned, range(len(profile.writes))))
-        cycles += turned * FITTED.copy_turned * math.prod(profile.extents.values())
+        for write in (w for n, w in enumerate(profile.writes) if placement.is_turned(n)):
+            elements = math.prod(profile.extents[name] for name in write.strides)
+            cycles += FITTED.copy_turned * elements
+            cycles += self._there_and_back(
+                elements * write.itemsize, math.prod(placement.trips[:-1])
+            )
         checked = profile.unmasked(placement.tiling)[1]
         cycles += FITTED.finite_check * sum(operand.elements(profile.sizes) for operand in checked)
         return cycles, launches
+
+    def _there_and_back(self, size: float, blocks: float) -> float:
+        """The cycles to write and read scratch that holds all the steps of a block."""
+        machine = self._machine
+        levels = [
+            (machine.l1_bytes, FITTED.l2_bytes),
+            (machine.l2_bytes / 4, FITTED.l3_bytes),
+            (machine.l2_bytes * 2, FITTED.memory_bytes),
+        ]
+        return sum(2 * size / rate * min(size / blocks / limit, 1) for limit, rate in levels)
 
     def results(self, placement: Placement) -> float:
         """The cycles of filling and collecting results that pass through memory."""

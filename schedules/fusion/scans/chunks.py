@@ -35,7 +35,7 @@ class _Step(NamedTuple):
 def cut_into_chunks(
     graph: Nodes, states: States, outputs: Collection[Tensor], sizes: Sizes, enough: int
 ) -> tuple[Nodes, dict[Tensor, int]]:
-    """For the scans that have fewer than `enough` points in a step."""
+    """For long scans that have fewer than `enough` points in a step, or run along rows."""
     states, pending = dict(states), list(states)
     while pending:
         state = pending.pop()
@@ -43,7 +43,8 @@ def cut_into_chunks(
         stage = map_of(cycle[0]) if len(cycle) == 1 and states[state] == 1 else None
         if not stage or sizes.of(state.shape[0]) <= _FEWEST_CHUNKS * _USUAL_LENGTH:
             continue
-        if sizes.points(stage.axes[1:]) < enough and (chunks := _Chunks.of(stage, sizes)):
+        chunks = _Chunks.of(stage, sizes)
+        if chunks and (chunks.along_rows or sizes.points(stage.axes[1:]) < enough):
             position, made = graph.index(stage), chunks.stages()
             opaque = (node.inputs for node in graph if not node.equation)
             copy = replace(stage, values=(state[indices_of(stage.axes)],))
@@ -62,9 +63,11 @@ class _Chunks:
         (self._state,), self._others = stage.outputs, stage.axes[1:]
         self._length = _length_for(row.extent)
         self._chunk = axis("chunk", (row.extent + (self._length - 1)) // self._length)
-        reads = (read for read in loads([update]) if read.value is not self._state)
-        along_rows = any(index.coefficient(offset(read), row) in (1, -1) for read in reads)
-        self._chunks_last = along_rows or sizes.points(self._others) < _FILLS_A_VECTOR
+        least = sizes.elements(self._state) // 2
+        reads = [r for r in loads([update]) if sizes.elements(r.value) >= least]
+        reads = [read for read in reads if read.value is not self._state]
+        self.along_rows = any(index.coefficient(offset(read), row) in (1, -1) for read in reads)
+        self._chunks_last = self.along_rows or sizes.points(self._others) < _FILLS_A_VECTOR
         dtype = self._state.dtype
         self._wide = "float64" if is_float(dtype) and step.kind == "sum" else dtype
         self.starts = Tensor("start", (self._chunk.extent, *self._state.shape[1:]), self._wide)

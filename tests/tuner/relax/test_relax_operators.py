@@ -175,4 +175,4 @@ def test_a_scan_is_differentiated_and_linked():
     got = step(machine_for(tuner.relax.link(module)), arrays)
     assert_same(got, expected_step(lambda *xs: case.twin(*xs).sum(), arrays, [0, 1, 2]))
     with pytest.raises(RuntimeError, match="has a scan"):
-        step(machine_for(module), arrays)
+        step(machine_for(unlinked(module)), arrays)
