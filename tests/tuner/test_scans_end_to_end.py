@@ -7,7 +7,9 @@ import torch
 from numpy.testing import assert_allclose
 from scan_programs import CASES, derivatives, longer
 
+import schedules
 import tuner
+from benchmarks.scans import SCANS
 
 
 def test_tuning_logging_and_saving(tmp_path):
@@ -22,6 +24,13 @@ def test_tuning_logging_and_saving(tmp_path):
             assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
     tuner.export(log, tmp_path / "scripts", "tvmscript")
     assert list((tmp_path / "scripts").iterdir())
+
+
+def test_every_row_of_a_checkpoint_passes_the_tuners_check():
+    step = SCANS["wave"].step([(32, 32), (32, 32), (101,)])
+    tasks = schedules.Plan(schedules.Program.from_te(*step), schedules.Machine.of("llvm")).tasks
+    assert any(tensor.name == "checkpoint" for task in tasks for tensor in task.outputs)
+    assert not tuner.tune(*step, trials=6, workers=1).tuning.failures
 
 
 def test_a_pytorch_operator_to_second_order_with_a_strided_input():

@@ -129,23 +129,24 @@ def _best_interval(
 
 
 def _save_and_restore(tensor: Tensor, rows: Rows, lag: int, length: int) -> tuple[Member, Member]:
-    """Both copy the `lag` rows that come before each chunk."""
-    row, count = axis(TIME, tensor.shape[rows.dim]), tensor.shape[rows.dim]
+    """Both copy the `lag` rows that come before each chunk. One that does not exist is zero."""
+    count = tensor.shape[rows.dim]
     start = rows.origin if rows.sign == 1 else rows.origin - count + 1
     rest = axes_over(without(tensor.shape, rows.dim))
-    at = list(indices_of(rest))
-    at.insert(rows.dim, row if rows.sign == 1 else count - 1 - row)
-    ahead = start + row + lag
     chunks = (start + count + lag - 1) // length + 1
     saved = Tensor("checkpoint", (chunks, const(lag), *(a.extent for a in rest)), tensor.dtype)
-    place = ahead // length, ahead % length % lag, *indices_of(rest)
 
-    def copy(target: Expr, value: Expr) -> Member:
+    def copy(first: Expr, steps: Expr, saves: bool) -> Member:
+        row = axis(TIME, steps)
+        at, ahead = list(indices_of(rest)), first + row + lag
+        at.insert(rows.dim, (first + row - rows.origin) * rows.sign)
+        kept = saved[ahead // length, ahead % length % lag, *indices_of(rest)]
+        target, value = (kept, tensor[tuple(at)]) if saves else (tensor[tuple(at)], kept)
         axes = row, *(a for a in rest if not a.extent.equals(1))
         nest = Nest(axes, (Write((target.value,), target.args, (value,)),))
-        return Member(nest, start, (ahead % length < lag) & (ahead >= 0))
+        return Member(nest, first, (ahead % length < lag) & (ahead >= 0))
 
-    return copy(saved[place], tensor[tuple(at)]), copy(tensor[tuple(at)], saved[place])
+    return copy(const(-lag), (chunks - 1) * length + lag, True), copy(start, count, False)
 
 
 def _reading(nest: Nest, names: dict[Tensor, Tensor]) -> Nest:
