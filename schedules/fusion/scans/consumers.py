@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from adjoint.ir import build, index
-from adjoint.ir.expr import Expr, Tensor
+from adjoint.ir.expr import Expr, Tensor, walk
 from adjoint.ir.scan import axes_over, without
 from adjoint.ir.stage import Flow
 from schedules.fusion.greedy import Offer, each, merge_greedily
 from schedules.fusion.scans.loop import Member, Rows, TimeLoop, shared_axes
 from schedules.nests.nest import Nest, Write
-from schedules.work import Sizes
+from schedules.work import POLYNOMIAL, Sizes, op_cost
 
 _LONGEST_LAG = 64
 _MOST_MEMBERS = 48
@@ -117,4 +117,14 @@ def _as_member(nest: Nest, loop: TimeLoop) -> Member | None:
     start = origin + max((lead - origin).hi for lead in leads)
     if any((start - lead).hi > _LONGEST_LAG for lead in leads):
         return None
-    return replace(member, start=start)
+    # One step later, it may share its arithmetic with a member over the same points.
+    twins = (m for m in loop.members if m.row is member.row and _has_costly_twin(m, member))
+    return replace(member, start=start + any(twin.start is start + 1 for twin in twins))
+
+
+def _has_costly_twin(first: Member, second: Member) -> bool:
+    calls = (
+        {(e.op, e.tensors) for e in walk(member.nest.values) if op_cost(e) >= POLYNOMIAL}
+        for member in (first, second)
+    )
+    return bool(next(calls) & next(calls))
