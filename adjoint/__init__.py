@@ -6,7 +6,7 @@ from adjoint.errors import NotDifferentiableError
 from adjoint.operators import collapse_sum_like, or_zero, stop_gradient
 from adjoint.printing import equations
 from adjoint.result import DifferentiationResult
-from adjoint.rules import cumulative, scatter  # noqa: F401  (importing them registers their rules)
+from adjoint.rules import cumulative, scatter, sorting  # noqa: F401  (they register their rules)
 from adjoint.rules.registry import register_gradient
 from adjoint.running import cummax, logcumsumexp
 from adjoint.scans import scan

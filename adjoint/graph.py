@@ -17,7 +17,7 @@ from adjoint.ir.tvm.from_te import Importer
 from adjoint.ir.tvm.to_te import Exporter
 from adjoint.ir.tvm.walks import producers_first, sources_of
 
-_GATE_TAG = "adjoint.gate"
+GATE_TAG = "adjoint.gate"
 
 
 class Graph:
@@ -73,11 +73,11 @@ class Graph:
 
     def is_gate(self, tensor: Tensor) -> bool:
         """Whether `tensor` is a gradient that may hold the zeros of branches not taken."""
-        return self.tag(tensor) == _GATE_TAG
+        return self.tag(tensor) == GATE_TAG
 
     def add(self, stage: Stage, is_gate: bool = False) -> Tensor:
         self._stages.update(dict.fromkeys(stage.outputs, stage))
-        self._tags.update(dict.fromkeys(stage.outputs, _GATE_TAG if is_gate else ""))
+        self._tags.update(dict.fromkeys(stage.outputs, GATE_TAG if is_gate else ""))
         return stage.outputs[0]
 
     def add_tagged(self, stage: Stage, tag: str) -> None:
@@ -86,7 +86,7 @@ class Graph:
 
     def add_scan(self, scan: Scan, is_gate: bool) -> None:
         self._stages.update(dict.fromkeys(scan.outputs, scan))
-        self._tags.update(dict.fromkeys(scan.outputs, _GATE_TAG if is_gate else ""))
+        self._tags.update(dict.fromkeys(scan.outputs, GATE_TAG if is_gate else ""))
 
     def placeholder(self, tensor: Tensor) -> Tensor:
         shape = [self.exporter.expr(extent, {}) for extent in tensor.shape]

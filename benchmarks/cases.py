@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from masked import MASKED
+from ragged import RAGGED
 from scans import SCANS
 from tvm import te
 from unseen import UNSEEN
@@ -15,8 +17,8 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "benchmarks"
 
 _HALF = {"matmul_float16": replace(WORKLOADS["matmul"], group="float16")}
-_ALL = WORKLOADS | _HALF | UNSEEN | SCANS
-SUITES = {"unseen": UNSEEN, "scan": SCANS}
+_ALL = WORKLOADS | _HALF | UNSEEN | SCANS | MASKED | RAGGED
+SUITES = {"unseen": UNSEEN, "scan": SCANS, "masked": MASKED, "ragged": RAGGED}
 """Beside the usual workloads, by their group."""
 
 

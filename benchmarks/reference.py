@@ -14,7 +14,7 @@ import torch
 import torch_forms
 from cases import BUILD, Case
 from torch import Tensor
-from workloads import Ids, Uniform
+from workloads import Ids, Offsets, Rows, Uniform
 
 from tuner.files import replacing
 
@@ -60,6 +60,13 @@ def draw(case: Case) -> tuple[list[Tensor], Tensor]:
     generator = torch.Generator(case.device).manual_seed(0)
 
     def drawn(spec: Sequence[int] | Ids | Uniform) -> Tensor:
+        if isinstance(spec, Offsets):
+            rows = drawn(Rows((spec.bound,), spec.shape[0] - 1))
+            return torch.searchsorted(rows, torch.arange(spec.shape[0], device=case.device))
+        if isinstance(spec, Rows):
+            skewed = drawn(Uniform((spec.shape[0] - spec.bound,), 0, 1)) ** 3 * spec.bound
+            every = torch.arange(spec.bound, device=case.device)
+            return torch.cat([every, skewed.long().clamp(max=spec.bound - 1)]).sort().values
         if isinstance(spec, Ids):
             bounds = spec.least, spec.bound
             return torch.randint(*bounds, spec.shape, generator=generator, device=case.device)

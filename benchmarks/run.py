@@ -35,6 +35,14 @@ def main() -> None:
     add("names", nargs="*", metavar="WORKLOAD", help="by default, all")
     add("--unseen", dest="suite", action="store_const", const="unseen", help="those of unseen.py")
     add("--scans", dest="suite", action="store_const", const="scan", help="those of scans.py")
+    for group in "masked", "ragged":
+        add(
+            f"--{group}",
+            dest="suite",
+            action="store_const",
+            const=group,
+            help=f"those of {group}.py",
+        )
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--size", choices=["cpu", "small", "large", "cuda"], help="by default, the device's")
     add("--through", choices=["kernel", "pytorch"], default="kernel", help="how ours is called")

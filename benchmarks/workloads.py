@@ -21,6 +21,16 @@ class Ids:
 
 
 @dataclass(frozen=True)
+class Rows(Ids):
+    """Sorted. Every row below `bound` has an entry, and a few rows have many."""
+
+
+@dataclass(frozen=True)
+class Offsets(Ids):
+    """Where each of such rows starts among `bound` entries, and where the last one ends."""
+
+
+@dataclass(frozen=True)
 class Uniform:
     """A float input that is not standard normal."""
 

@@ -36,6 +36,8 @@ class Backend:
     """Gives a body its scratch and the flags of its checks, and tells of any flag that it set."""
     regroup: Callable[[Group, Machine, Sizes], Sequence[Group]] = lambda group, *_: [group]
     """Cuts a group into those that the target runs as one task each."""
+    skips_tiles: bool = False
+    """Whether any nest with a mask, a map too, leaves out the tiles that it rules out."""
     fusion: Mapping[str, object] = field(default_factory=dict)
     """The fusion knobs whose best choice on this target is not the first."""
 

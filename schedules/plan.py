@@ -1,27 +1,28 @@
 """A plan: a program cut into tasks for one machine, under one choice of fusion knobs."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import tvm
 from tvm import s_tir
 
-from adjoint.ir.expr import Tensor
+from adjoint.ir.expr import Tensor, const
 from adjoint.ir.stage import (
     Opaque,
     equations_in,
 )
 from schedules.backend import OpaqueTask, backend_for
 from schedules.code.function import FunctionBuilder
-from schedules.code.statements import Allocate, Block
+from schedules.code.statements import Allocate, Block, If, cell
 from schedules.code.storage import peak_bytes
 from schedules.frontend.index_checks import data_checks, size_checks
 from schedules.frontend.program import Program
 from schedules.fusion.greedy import each
 from schedules.fusion.groups import Group
-from schedules.fusion.pipeline import fuse, knobs_of
+from schedules.fusion.masks.spreading import Masked, spread_masks
+from schedules.fusion.pipeline import Appetite, fuse, knobs_of
 from schedules.machine import Machine
 from schedules.task import Config, ConfigError, Task
 from schedules.work import Sizes
@@ -53,13 +54,20 @@ class Plan:
         self._sizes = _numbers(program, self._given_sizes)
         self._checking, self._flags = data_checks(program)
         checked = (t for t in self._checking.inputs if t not in program.inputs + program.outputs)
-        self.tasks = self._tasks(replace(program, outputs=(*program.outputs, *checked)))
+        self._main = replace(program, outputs=(*program.outputs, *checked))
+        self.masked = self._masked(self._main, speculates=self._backend.skips_tiles)
+        self.tasks = self._fused(self.masked.program)
+
+    def _masked(self, program: Program, speculates: bool) -> Masked:
+        return spread_masks(program, self._sizes, self._backend.skips_tiles, speculates)
 
     def _tasks(self, program: Program) -> list[Task]:
+        return self._fused(self._masked(program, speculates=False).program)
+
+    def _fused(self, program: Program) -> list[Task]:
         backend, machine, sizes = self._backend, self.machine, self._sizes
-        steps = fuse(
-            program, self.fusion, sizes, backend.workers(machine), backend.breadth(machine)
-        )
+        appetite = Appetite(backend.workers(machine), backend.breadth(machine), backend.skips_tiles)
+        steps = fuse(program, self.fusion, sizes, appetite)
         steps = each(steps, Group, lambda group: backend.regroup(group, machine, sizes))
         needed = set(program.outputs).union(*(step.inputs for step in steps))
         return [self._task(step, needed) for step in steps]
@@ -112,16 +120,28 @@ class Plan:
 
     def _lower(self, configs: Mapping[str, Config]) -> Block:
         program, chosen = self.program, dict(configs)
+
+        def lowered(tasks: Sequence[Task], kept: Collection[Tensor]) -> tuple[list[Tensor], Block]:
+            """Their scratch and their code."""
+            for task in tasks:
+                if task.key not in chosen:
+                    chosen[task.key] = task.default()
+            scratch = [tensor for task in tasks for tensor in task.outputs if tensor not in kept]
+            return scratch, [task.lower(chosen[task.key]) for task in tasks]
+
         flags = self._flags if program.raises else {}
-        tasks = self.tasks + (self._tasks(self._checking) if flags else [])
-        for task in tasks:
-            if task.key not in chosen:
-                chosen[task.key] = task.default()
-        kept = {*program.outputs, *flags.values()}
-        scratch = [tensor for task in tasks for tensor in task.outputs if tensor not in kept]
-        body = [task.lower(chosen[task.key]) for task in tasks]
+        if (check := self.masked.check) and program.raises:
+            (failed,), results = check.outputs, self._main.outputs
+            fast = Allocate(*lowered(self.tasks + self._fused(check), (*results, failed)))
+            again = Allocate(*lowered(self._tasks(self._main), results))
+            body: Block = [Allocate([failed], [fast, If(cell(failed, const(0)) > 0, [again])])]
+            scratch = [tensor for tensor in results if tensor not in program.outputs]
+        else:
+            scratch, body = lowered(self.tasks, program.outputs)
         if flags:
-            return [*size_checks(program.checks), *self._backend.reporting(flags, scratch, body)]
+            more, checks = lowered(self._tasks(self._checking), flags.values())
+            reported = self._backend.reporting(flags, scratch + more, [*body, *checks])
+            return [*size_checks(program.checks), *reported]
         return [*size_checks(program.checks), Allocate(scratch, body)]
 
 

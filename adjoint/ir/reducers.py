@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from adjoint.ir import build
+from adjoint.ir import build, ranking
 from adjoint.ir.expr import Expr, const, dtype_range, is_float, scalar
 
 
@@ -22,16 +22,23 @@ class Reducer:
 
     @functools.cached_property
     def kind(self) -> str:
-        """sum, prod, max, min, argmax, argmin (see `first_extreme`) or custom."""
+        """sum, prod, max, min, argmax or argmin (see `first_extreme`), largest or smallest (see
+        `first_k`), or custom."""
         if len(self.results) == 1:
             known = {kind: simple(kind, self.dtypes[0]) for kind in COMBINE}
         elif len(self.results) == 2 and is_float(self.dtypes[0]) and not is_float(self.dtypes[1]):
             known = {f"arg{kind}": first_extreme(kind, *self.dtypes) for kind in ("max", "min")}
         else:
             known = {}
+        k = len(self.results) // 2
+        if k and self.dtypes == (self.dtypes[0],) * k + (ranking.POSITION,) * k:
+            known |= {kind: first_k(k, kind == "largest", self.dtypes[0]) for kind in RANKINGS}
         return next((kind for kind, reducer in known.items() if reducer == self), "custom")
 
     def combine(self, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
+        if self.kind in RANKINGS and right[1] is self.identity[1]:  # a single point
+            entries, (new, *_) = map(ranking.entries_of, (left, right))
+            return ranking.state_of(ranking.inserted(entries, new, self.kind == "largest"))
         lhs, rhs = operands(self.dtypes)
         bindings = dict(zip((*lhs, *rhs), (*left, *right), strict=True))
         return build.substitute_all(self.results, bindings)
@@ -43,6 +50,7 @@ def operands(dtypes: Sequence[str]) -> tuple[list[Expr], list[Expr]]:
     return left, [scalar(f"y{n}", dtype) for n, dtype in enumerate(dtypes)]
 
 
+RANKINGS = ("largest", "smallest")
 COMBINE = {"sum": build.add, "prod": build.mul, "max": build.maximum, "min": build.minimum}
 
 
@@ -69,3 +77,11 @@ def first_extreme(kind: str, dtype: str, position_dtype: str = "int32") -> Reduc
     results = build.select(keep, x, y), build.select(keep, x_at, y_at)
     nowhere = const(dtype_range(position_dtype)[1], position_dtype)
     return Reducer(results, (simple(kind, dtype).identity[0], nowhere))
+
+
+@functools.cache
+def first_k(k: int, largest: bool, dtype: str) -> Reducer:
+    """See `adjoint.ir.ranking`. A point is its own entry, followed by empty ones."""
+    identity = ranking.state_of([ranking.nothing(largest, dtype)] * k)
+    left, right = map(ranking.entries_of, operands([value.dtype for value in identity]))
+    return Reducer(tuple(ranking.state_of(ranking.merged(left, right, largest))), tuple(identity))

@@ -136,3 +136,9 @@ def touched(statement: Statement) -> Iterator[Tensor]:
         yield from () if expr is None else expr.tensors
     for inner in (*getattr(statement, "body", ()), *getattr(statement, "otherwise", ())):
         yield from touched(inner)
+
+
+def loops(axes: Sequence[Expr], body: list[Statement]) -> list[Statement]:
+    for a in reversed(axes):
+        body = [Loop(a, body)]
+    return body

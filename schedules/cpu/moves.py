@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from adjoint.ir.reducers import RANKINGS
 from schedules.cpu.config import PACKS, Blocking, CpuConfig, Tiling
 from schedules.cpu.profile import Profile, lanes_for
 from schedules.nests.nest import TIME
@@ -13,6 +14,7 @@ _COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14, 16)
 _MOST_TILE_WORK = 2400  # instructions in one unrolled tile
 _MOST_TILE_POINTS = 160
 _MOST_LEVELS = 4
+_RANKING_WORK = 16  # instructions of an insertion, for each part of the state
 _WORTH_PACKING = 128.0  # uses of each element
 
 
@@ -35,6 +37,8 @@ def is_valid(tiling: Tiling, profile: Profile) -> bool:
     accesses = profile.reads + profile.writes
     scattered = sum(tiling.vector in access.irregular for access in accesses) * 4 * profile.lanes
     work = points * sum(profile.operations.values(), len(accesses) + scattered)
+    ranked = (w for w in profile.nest.writes if w.reducer and w.reducer.kind in RANKINGS)
+    work += points * _RANKING_WORK * sum(len(write.tensors) for write in ranked)
     return (
         len(tiling.order) == len(profile.axes)
         and set(tiling.order) == profile.axes.keys()
@@ -52,7 +56,8 @@ def _points(profile: Profile, tiling: Tiling, name: str, blocking: Blocking | No
 
 
 def _reuse(profile: Profile, operand: int) -> float:
-    return math.prod(profile.extents.values()) / max(profile.elements[operand], 1)
+    points = math.prod(profile.extents.values()) * profile.share(dict.fromkeys(profile.axes, 1))
+    return points / max(profile.used_elements(profile.operands[operand]), 1)
 
 
 def tiling_seeds(profile: Profile, registers: int) -> Iterator[Tiling]:
@@ -101,10 +106,18 @@ def _natural_order(profile: Profile, inner: frozenset[str]) -> tuple[str, ...]:
 
     # Loops with computed bounds, such as the taps of a stride phase, go around the plain ones.
     bounded = {
-        a for c, share in profile.densities.items() if share < 0.8 for a in profile.names(c.vars)
+        a
+        for c, share in profile.densities.items()
+        if share < 0.8 and c not in profile.masks
+        for a in profile.names(c.vars)
     }
 
+    # So do the rows whose ranges are read from data, unless tiles of them would skip little.
+    ranges = {a for band in profile.bands if 64 * band.width < band.length for a in band.searched}
+
     def rank(name: str) -> tuple[bool, bool, float]:
+        if name in ranges:
+            return False, False, -math.inf
         if profile.sequential:
             return name in inner, name not in profile.sequential, 0
         stride = abs(largest.strides[name]) if dense else 0

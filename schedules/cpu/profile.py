@@ -1,9 +1,11 @@
 """What the search, the cost model and the lowering all need to know about one nest."""
 
+import enum
 import functools
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -13,12 +15,21 @@ from adjoint.ir.expr import INDEX, Expr, const, is_float, numpy_dtype, walk
 from schedules.cpu.config import Tiling
 from schedules.machine import Machine
 from schedules.nests.access import SCATTERED, Access
+from schedules.nests.masks import bands_of, bounded_axes, density, masks_in
 from schedules.nests.nest import TIME, Nest, Write
 from schedules.nests.operands import Operand, operands_of
 from schedules.nests.shortcuts import droppable, without_zero_guard
 from schedules.work import LIBRARY_CALL, POLYNOMIAL, Sizes, op_cost
 
 _LONG_SUM = 2**15
+
+
+class Masking(enum.IntEnum):
+    """How a nest treats its conditions."""
+
+    NONE = 0  # they rule out little
+    TILES = 1  # each tile is skipped, run in full, or run point by point
+    PATCHY = 2  # and as nothing reads the results that they rule out, those may hold anything
 
 
 def _sample(var: Expr, sizes: Sizes) -> np.ndarray:
@@ -42,13 +53,19 @@ def is_long_sum(nest: Nest, write: Write) -> bool:
     """Whether float32 rounding could add up, so that partial sums are gathered in float64."""
     if write.reducer is None or write.reducer.kind != "sum" or write.cover:
         return False
-    extents = [a.extent for a in nest.reduced(write)]
-    long = not all(n.is_const for n in extents) or Sizes().points(nest.reduced(write)) > _LONG_SUM
+    # A sum over the ranges that hold an element is a scatter, whose terms are few.
+    ranged = [m for m in masks_in(nest.where) if m.tensors and write.owned & set(bounded_axes(m))]
+    summed = [a for a in nest.reduced(write) if not any(a in mask.vars for mask in ranged)]
+    extents = [a.extent for a in summed]
+    long = not all(n.is_const for n in extents) or Sizes().points(summed) > _LONG_SUM
     return long and write.tensors[0].dtype == "float32"
 
 
 class Profile:
-    def __init__(self, nest: Nest, machine: Machine, sizes: Sizes) -> None:
+    def __init__(self, nest: Nest, machine: Machine, sizes: Sizes, patchy: bool = False) -> None:
+        self.masks = masks_in(nest.where)
+        self.bands = bands_of(self.masks, sizes)
+        self.masking = Masking.PATCHY if patchy else Masking(bool(self.masks))
         self.exact, self.sizes, self.cores = nest, sizes, machine.cores
         self.nest, self._always_checked = without_zero_guard(nest, sizes)
         self.axes = {a.name: a for a in nest.axes}
@@ -69,6 +86,7 @@ class Profile:
         self.parts = sizes.points(
             a for w in nest.writes for a in w.owned - w.indexed if a in nest.axes
         )
+        self._densities = functools.cache(functools.partial(density, sizes=sizes))
         self._unmasked: dict[object, tuple[list[Expr], list[Operand]]] = {}
 
     def names(self, variables: Iterable[Expr]) -> frozenset[str]:
@@ -124,6 +142,27 @@ class Profile:
                 (holds,) = evaluate([condition], dict(zip(variables, np.ix_(*ranges), strict=True)))
                 densities[condition] = max(float(holds.mean()), 0.01)
         return densities
+
+    def share(self, ranges: Mapping[str, float]) -> float:
+        """Of the boxes with these sides, the share in which the masks leave any point."""
+        return math.prod(min(band.reach(ranges) / band.length, 1) for band in self.bands)
+
+    def narrowed(self, ranges: dict[str, int]) -> dict[str, int]:
+        """The part of such a box that its points span."""
+        reaches = {
+            a: min(ranges[a], math.ceil(band.reach(ranges, without=a) / slope))
+            for band in self.bands
+            for a, slope in band.slopes.items()
+        }
+        return ranges | reaches
+
+    def masks_on(self, operand: Operand) -> list[Expr]:
+        """Those that say which elements of an operand are used."""
+        own = (m for m in self.masks if all(v in operand.coordinates for v in m.vars if v.is_axis))
+        return [mask for mask in own if mask not in operand.bounds]
+
+    def used_elements(self, operand: Operand) -> float:
+        return operand.elements(self.sizes) * self._densities(tuple(self.masks_on(operand)))
 
     def runs_along_time(self, access: Access) -> bool:
         """Whether each step of a scan takes one element from every row of the tensor."""

@@ -10,6 +10,7 @@ from schedules.cpu.config import Blocking, CpuConfig, Tiling
 from schedules.cpu.model.total import HardwareModel
 from schedules.cpu.profile import Profile
 from schedules.fusion.groups import Group
+from schedules.fusion.masks.patches import is_patchy
 from schedules.fusion.scans.sweep import Sweep
 from schedules.machine import Machine
 from schedules.space import PROMISING, Space, descend
@@ -24,7 +25,9 @@ class CpuSpace(Space[CpuConfig]):
     def __init__(
         self, group: Group, outputs: Sequence[Tensor], machine: Machine, sizes: Sizes
     ) -> None:
-        self.profiles = [Profile(nest, machine, sizes) for nest in group.nests]
+        self.profiles = [
+            Profile(n, machine, sizes, is_patchy(n, group, outputs)) for n in group.nests
+        ]
         sweep = group if isinstance(group, Sweep) else None
         self._model = HardwareModel(self.profiles, outputs, machine, sweep)
         self._shared, self._machine = [a.name for a in group.shared], machine

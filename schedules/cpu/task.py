@@ -12,6 +12,7 @@ from schedules.cpu.lowering.blocks import lower_blocks
 from schedules.cpu.space import CpuSpace
 from schedules.frontend.index_checks import message_of
 from schedules.fusion.groups import Group
+from schedules.fusion.masks.patches import with_needed_zeros
 from schedules.fusion.scans.consumers import Breadth
 from schedules.fusion.scans.sweep import Sweep
 from schedules.fusion.scatter import partitioned
@@ -25,7 +26,8 @@ class CpuTask(GroupTask):
     def __init__(
         self, group: Group, outputs: tuple[Tensor, ...], machine: Machine, sizes: Sizes
     ) -> None:
-        group, self._machine, self._sizes = group.coalesced(), machine, sizes
+        group = with_needed_zeros(group, outputs).coalesced()
+        self._machine, self._sizes = machine, sizes
         if len(group.nests) == 1 and not isinstance(group, Sweep):
             group = Group.of(partitioned(group.nests[0], machine.cores, sizes))
         super().__init__(group.canonical(), group.inputs, outputs, group.summary)
@@ -55,4 +57,5 @@ BACKEND = Backend(
     function=lambda machine, *program: FunctionBuilder(CpuEmitter(), *program),
     build=build_llvm,
     reporting=_reporting,
+    skips_tiles=True,
 )

@@ -9,6 +9,7 @@ from adjoint.ir.evaluate import can_tabulate, tabulate
 from adjoint.ir.expr import Expr, Tensor, is_float, walk
 from schedules.cuda.gpu import Gpu
 from schedules.cuda.masks import Shortcuts
+from schedules.cuda.ragged import has_atomic_form
 from schedules.cuda.regroup import all_axes
 from schedules.cuda.tile_access import TileAccess
 from schedules.fusion.groups import Group
@@ -18,7 +19,6 @@ from schedules.work import Sizes, op_cost
 SHORT_AXIS = 9
 """Up to this extent an axis may be a window's taps or a stride's phases, and is best unrolled."""
 
-_ATOMIC_SUMS = ("float32", "float64", "int32", "uint32", "int64", "uint64")
 _FREE = ("neg", "fabs", "not", "and", "or")  # modifiers of the instruction that takes them
 _LOGIC = ("select", "lt", "le", "eq", "isnan", "max", "min")
 _ARGMAX_STEPS = 4
@@ -40,10 +40,7 @@ class Output:
 
     @property
     def is_atomic(self) -> bool:
-        reducer = self.write.reducer
-        if self.write.cover is None or reducer is None:
-            return False
-        return reducer.kind == "sum" and reducer.dtypes[0] in _ATOMIC_SUMS
+        return self.write.cover is not None and has_atomic_form(self.write)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from adjoint.ir.expr import Expr, axis
 from schedules.cuda.contraction import Contraction
 from schedules.cuda.gpu import Gpu
+from schedules.cuda.ragged import Ragged
 from schedules.fusion.axes import coalesce
 from schedules.fusion.greedy import Offer, merge_greedily
 from schedules.fusion.groups import Group
@@ -28,6 +29,8 @@ def regroup(group: Group, machine: Machine, sizes: Sizes) -> list[Group]:
     def merge(first: Group, second: Group) -> Offer[Group] | None:
         nests = first.nests + second.nests
         rows = _rows(nests)
+        if any(Ragged.of(nest, sizes) for nest in nests):
+            return None
         if rows is None or not _pays(nests, rows, gpu, sizes):
             return None
         common = {*first.inputs, *first.outputs}.intersection(second.inputs)

@@ -13,7 +13,9 @@ from schedules.cuda.emit.statements import Report
 from schedules.cuda.gpu import Gpu
 from schedules.cuda.lowering.helper_nests import Results
 from schedules.cuda.profile import Profile
+from schedules.cuda.ragged import Ragged
 from schedules.cuda.regroup import canonical, regroup
+from schedules.cuda.spaces.ragged import RaggedSpace
 from schedules.cuda.spaces.seeded import SeededSpace
 from schedules.cuda.spaces.sweeps import SweepSpace
 from schedules.cuda.spaces.tiled import TiledSpace
@@ -36,10 +38,12 @@ class CudaTask(GroupTask):
         super().__init__(kernel, group.inputs, outputs, kernel.summary)
 
     def make_spaces(self) -> list[SeededSpace[Any]]:
+        first, *others = self.group.nests
+        if not others and (ragged := Ragged.of(first, self._sizes)):
+            return [RaggedSpace(ragged, self._gpu, self._sizes)]
         spaces: list[SeededSpace[Any]] = [
             TiledSpace(Profile(self.group, self.outputs, self._gpu, self._sizes))
         ]
-        first, *others = self.group.nests
         if not others and (contraction := Contraction.of(first, self._sizes)):
             spaces.append(TensorSpace(contraction, self._gpu, self._sizes))
         return [space for space in spaces if space.starts]

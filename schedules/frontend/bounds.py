@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from adjoint.ir import build, index
+from adjoint.ir.bounding_box import Overrun
 from adjoint.ir.evaluate import can_tabulate, tabulate
 from adjoint.ir.expr import FALSE, TRUE, Expr, Tensor, axis, walk
 from adjoint.ir.stage import Stage
@@ -65,6 +66,13 @@ def checks_of(
                 possible = runs & ((low < 0) | (high >= extent))
                 if possible is not FALSE:
                     yield _check(every, strays, possible, f"{reading} beyond its end {place}")
+
+
+def check_of_range(overrun: Overrun, name_of: Callable[[Tensor], str]) -> Check:
+    result, walked = name_of(overrun.result), name_of(overrun.walked)
+    runs = build.all_of(a.extent > 0 for a in overrun.axes)
+    message = f"{result!r} reduces over a range that reaches outside {walked!r}. Check its offsets"
+    return _check(overrun.axes, runs & overrun.condition, runs, message)
 
 
 _REMEDY = "To read zero there, write adjoint.or_zero(tensor[...])"

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from adjoint.ir import build, reducers
-from adjoint.ir.expr import Tensor, const
+from adjoint.ir import build, index, reducers
+from adjoint.ir.expr import INDEX, Expr, Tensor, const
 from adjoint.ir.stage import Stage, map_of
 from schedules.code.statements import If, Loop, Require, Statement
 from schedules.frontend.bounds import Check
@@ -38,8 +38,12 @@ def data_checks(program: Program) -> tuple[Program, dict[int, Tensor]]:
     for number, check in enumerate(program.checks):
         if check.reads_data:
             flags[number] = Tensor(f"strayed{number}", (), "int32")
-            value = build.select(check.strays, const(1, "int32"), 0)
             total = reducers.simple("max", "int32") if check.axes else None
+            # With the identity as its other branch, the range of a ragged loop bounds this one too.
+            is_ragged = total and any(map(_compares_with_data, build.conjuncts(check.strays)))
+            value = build.select(
+                check.strays, const(1, "int32"), total.identity[0] if total and is_ragged else 0
+            )
             stages.append(Stage((flags[number],), (), (value,), check.axes, total))
     needed = dict.fromkeys(tensor for stage in stages for tensor in stage.inputs)
     for stage in reversed(program.stages):
@@ -50,3 +54,10 @@ def data_checks(program: Program) -> tuple[Program, dict[int, Tensor]]:
             stages.insert(0, own)
     checking = replace(program, inputs=tuple(needed), outputs=tuple(flags.values()))
     return replace(checking, stages=tuple(stages), states={}), flags
+
+
+def _compares_with_data(condition: Expr) -> bool:
+    """Whether it sets an axis against something read, as in k < offsets[i + 1]."""
+    sides = (condition.args[0] if condition.op == "not" else condition).args
+    atoms = (atom for side in sides if side.dtype == INDEX for atom in index.terms(side)[0])
+    return bool(condition.tensors) and any(atom.is_axis for atom in atoms)

@@ -15,8 +15,9 @@ from adjoint.ir.tvm.from_te import Importer
 from adjoint.ir.tvm.private import extern_like
 from adjoint.ir.tvm.walks import producers_first
 from schedules.fingerprint import fingerprint
-from schedules.frontend.bounds import Check, checks_of
+from schedules.frontend.bounds import Check, check_of_range, checks_of
 from schedules.frontend.externs import replacement_of
+from schedules.frontend.top_k import as_reduction
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,7 @@ class Program:
     key: str
     checks: tuple[Check, ...]
     states: dict[Tensor, int]  # of the scans, with their initial rows. Earlier stages read them
-    raises: bool = True  # whether the checks run
+    raises: bool = True  # whether the checks run, on indices and on what masks assume
 
     @classmethod
     def from_te(cls, inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> Program:
@@ -102,16 +103,20 @@ class _Graph:
             inner = producers_first(ends, op.input_tensors)
             stages = [stage for each in inner for stage in self._imported(each)]
             self._importer.te_tensors[tensor] = op.output(0)  # for its name
+        elif stages and (reduction := as_reduction(op, stages[0])):
+            stages = list(reduction)
         self.stages += stages
 
     def _imported(self, op: Any) -> Nodes:
         importer = self._importer
         self.computed += [op] if isinstance(op, te.ComputeOp) else []
         nodes = importer.stages(op)
+        checks = [check_of_range(each, importer.name_of) for each in importer.take_overruns()]
         for stage in equations_in(flattened(nodes)):
             name = importer.name_of(stage.outputs[0]) if isinstance(op, te.ScanOp) else op.name
-            for check in checks_of(stage, name, importer.name_of, importer.gates):
-                self.checks.setdefault(check.strays & check.possible, check)
+            checks += checks_of(stage, name, importer.name_of, importer.gates)
+        for check in checks:
+            self.checks.setdefault(check.strays & check.possible, check)
         nodes = [_detach(node, self._given) for node in nodes]
         for scan in (node for node in nodes if isinstance(node, Scan) and node.is_loop):
             self.states |= dict.fromkeys(scan.outputs, scan.first)

@@ -7,9 +7,21 @@ from dataclasses import replace
 
 from adjoint.ir import build
 from adjoint.ir.expr import TRUE, Expr, Tensor
-from adjoint.ir.stage import Node, Nodes, Stage, map_of
-from schedules.frontend.program import copy_of
+from adjoint.ir.stage import Node, Nodes, Stage, expanded, map_of, mapped
+from schedules.frontend.program import Program, copy_of
+from schedules.fusion import precision, simplify
+from schedules.fusion.positions import as_first_extreme
 from schedules.fusion.simplify import is_empty
+
+
+def prepared(program: Program) -> Nodes:
+    """The stages in their plainest form, before any choice is made."""
+    outputs = {*program.outputs, *program.states}
+    graph = mapped(prune(program.stages, outputs), simplify.define_divisions)
+    graph = expanded(graph, as_first_extreme)
+    graph = mapped(expanded(graph, precision.widen), simplify.tidy)
+    graph = fold_copies(deduplicate(graph, outputs), outputs)
+    return mapped(graph, simplify.unroll_short)
 
 
 def prune(graph: Sequence[Node], outputs: Collection[Tensor]) -> Nodes:

@@ -14,6 +14,7 @@ from adjoint.ir.expr import Expr, Tensor, axis, walk
 from adjoint.ir.stage import Flow
 from schedules.fusion.axes import coalesce, joined, walked_as_one
 from schedules.fusion.greedy import Offer, merge_greedily
+from schedules.nests.masks import live_points, masks_in
 from schedules.nests.nest import TIME, Nest, Write
 from schedules.work import Sizes, op_cost
 
@@ -157,7 +158,8 @@ def _work(nest: Nest, sizes: Sizes) -> float:
     if any(every_axis <= access.vars and _is_dense(access) for access in nest.reads + nest.targets):
         return 0.0
     varying = [e for e in walk(nest.values) if every_axis <= e.vars]
-    return sizes.points(nest.axes) * max(sum(map(op_cost, varying)), 1.0) / 2
+    points = live_points(nest.axes, masks_in(nest.where), sizes)
+    return points * max(sum(map(op_cost, varying)), 1.0) / 2
 
 
 def _is_dense(access: Expr) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from adjoint.ir import build, index
-from adjoint.ir.expr import Tensor
+from adjoint.ir.expr import TRUE, Tensor
 from adjoint.ir.stage import Flow
 from schedules.nests.nest import Nest, Write, element_count, offset
 
@@ -16,7 +16,7 @@ def fold_rearrangements(nests: Sequence[Flow], outputs: Collection[Tensor]) -> l
     producers: dict[Tensor, int] = {}
     for nest in nests:
         position = len(kept)
-        if isinstance(nest, Nest) and nest.values[0].op == "load" and not nest.writes[0].reducer:
+        if isinstance(nest, Nest) and _is_copy(nest):
             source = nest.values[0].value
             if source in producers and readers[source] == 1 and source not in outputs:
                 producer = kept[producers[source]]
@@ -25,6 +25,10 @@ def fold_rearrangements(nests: Sequence[Flow], outputs: Collection[Tensor]) -> l
         kept[position : position + 1] = [nest]
         producers.update(dict.fromkeys(nest.outputs, position))
     return kept
+
+
+def _is_copy(nest: Nest) -> bool:
+    return nest.values[0].op == "load" and not nest.writes[0].reducer and nest.where is TRUE
 
 
 def _redirected(write: Write, copy: Nest) -> Write | None:

@@ -1,7 +1,7 @@
 """The passes from a program to groups of nests, in order, under the fusion knobs."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from adjoint.ir.expr import Tensor
 from adjoint.ir.stage import (
@@ -13,14 +13,17 @@ from adjoint.ir.stage import (
     mapped,
 )
 from schedules.frontend.program import Program
-from schedules.fusion import precision, recompute, simplify
+from schedules.fusion import recompute, simplify
 from schedules.fusion.axes import split_divided, walk_forwards
-from schedules.fusion.cleanup import deduplicate, fold_copies, prune
+from schedules.fusion.cleanup import deduplicate, fold_copies, prepared
 from schedules.fusion.dilation import skip_gaps
 from schedules.fusion.factoring import factor_sums
 from schedules.fusion.greedy import each
 from schedules.fusion.groups import Group, group_nests
 from schedules.fusion.layouts import fold_rearrangements
+from schedules.fusion.masks.demand import without_repeated_masks
+from schedules.fusion.masks.patches import masked_nest
+from schedules.fusion.routing import route_rows
 from schedules.fusion.scans.checkpoints import add_checkpoints
 from schedules.fusion.scans.chunks import cut_into_chunks
 from schedules.fusion.scans.consumers import Breadth, absorb_consumers
@@ -29,6 +32,7 @@ from schedules.fusion.scans.loop import TimeLoop
 from schedules.fusion.scans.sweep import finished, merge_members
 from schedules.fusion.scatter import solve_one_hot
 from schedules.fusion.siblings import merge_siblings
+from schedules.fusion.sparse_sums import sink_sparse_sums
 from schedules.fusion.stacking import stack_scatters
 from schedules.nests.nest import Nest
 from schedules.task import Config
@@ -53,18 +57,25 @@ def knobs_of(program: Program) -> dict[str, tuple[Any, ...]]:
     return KNOBS | (SCAN_KNOBS if program.states else {})
 
 
-def fuse(
-    program: Program, knobs: Config, sizes: Sizes, workers: int, breadth: Breadth
-) -> list[Flow]:
-    graph = recompute.share(_prepared(program), sizes, _largest_scratch(program, sizes))
-    groups = _fused(graph, program, knobs, sizes, workers, breadth, forced=())
+class Appetite(NamedTuple):
+    """What a target wants of its groups."""
+
+    workers: int  # independent blocks
+    breadth: Breadth
+    masked_maps: bool
+
+
+def fuse(program: Program, knobs: Config, sizes: Sizes, appetite: Appetite) -> list[Flow]:
+    graph = sink_sparse_sums(prepared(program), {*program.outputs, *program.states}, sizes)
+    graph = recompute.share(graph, sizes, _largest_scratch(program, sizes))
+    groups = _fused(graph, program, knobs, sizes, appetite, forced=())
     # A map far larger than the arguments is recomputed, however costly, if it would reach memory.
     maps = {node.outputs[0] for node in graph if map_of(node)}
     huge = {tensor for tensor in maps if sizes.bytes(tensor) > _largest_scratch(program, sizes)}
     forced: set[Tensor] = set()
     while stored := huge.intersection(t for group in groups for t in group.inputs) - forced:
         forced |= stored
-        groups = _fused(graph, program, knobs, sizes, workers, breadth, forced)
+        groups = _fused(graph, program, knobs, sizes, appetite, forced)
     return groups
 
 
@@ -72,29 +83,22 @@ def _largest_scratch(program: Program, sizes: Sizes) -> int:
     return max(2 * sum(map(sizes.bytes, program.inputs + program.outputs)), _CACHED_BYTES)
 
 
-def _prepared(program: Program) -> Nodes:
-    outputs = {*program.outputs, *program.states}
-    graph = mapped(prune(program.stages, outputs), simplify.define_divisions)
-    graph = mapped(expanded(graph, precision.widen), simplify.tidy)
-    graph = fold_copies(deduplicate(graph, outputs), outputs)
-    return mapped(graph, simplify.unroll_short)
-
-
 def _fused(
     graph: Nodes,
     program: Program,
     knobs: Config,
     sizes: Sizes,
-    workers: int,
-    breadth: Breadth,
+    appetite: Appetite,
     forced: Collection[Tensor],
 ) -> list[Flow]:
     outputs, states = frozenset([*program.outputs, *program.states]), program.states
+    workers, breadth, masked_maps = appetite
     graph = recompute.inline(graph, outputs, sizes, knobs["recompute"], forced)
-    graph = mapped(mapped(graph, simplify.tidy), skip_gaps)
+    graph = mapped(mapped(mapped(graph, simplify.tidy), without_repeated_masks), skip_gaps)
     if knobs.get("chunks"):
         graph, states = cut_into_chunks(graph, states, program.outputs, sizes, breadth.points)
         outputs = frozenset([*program.outputs, *states])
+    graph = graph if states else route_rows(graph, sizes, masked_maps)
     graph = factor_sums(stack_scatters(graph, outputs, sizes), sizes)
     largest = _largest_scratch(program, sizes)
     graph = expanded(graph, lambda stage: recompute.outline(stage, sizes, largest))
@@ -103,8 +107,12 @@ def _fused(
     def improved(nest: Nest) -> Nest:
         return split_divided(solve_one_hot(walk_forwards(nest) if states else nest, sizes))
 
+    def nests_of(stage: Stage) -> list[Nest]:
+        is_scratch = masked_maps and stage.outputs[0] not in outputs
+        return [improved(masked_nest(stage) if is_scratch else Nest.of(stage))]
+
     flows = close_cycles(graph, states, improved)
-    flows = fold_rearrangements(each(flows, Stage, lambda s: [improved(Nest.of(s))]), outputs)
+    flows = fold_rearrangements(each(flows, Stage, nests_of), outputs)
     if states:
         flows = _filled_loops(flows, program, knobs, sizes, breadth)
     if knobs["siblings"] != "apart":

@@ -9,6 +9,7 @@ from adjoint.ir.expr import TRUE, Expr, Tensor, axis, is_float, loads, walk
 from adjoint.ir.stage import Nodes, Stage, map_of
 from schedules.fusion.dilation import gaps_in, is_dilation
 from schedules.fusion.simplify import is_one_hot, tidy
+from schedules.nests.masks import live_points, masks_of
 from schedules.nests.operands import padded_read
 from schedules.work import POLYNOMIAL, Sizes, arithmetic, op_cost
 
@@ -39,7 +40,7 @@ def inline(
         holders = {n}
         if users and (stage := map_of(node)):
             kept = tensor in outputs or len(users) < len(readers[tensor])
-            repeats = _evaluations(tensor, users.values(), sizes) - (not kept)
+            repeats = _evaluations(stage, users.values(), sizes) - (not kept)
             cheap = repeats * _body_cost(stage) <= (0 if kept else budget) or _is_sparse(stage)
             cheap = cheap or _is_stepped_over(stage, users.values())
             fits = all(len(walk(stage.exprs + u.exprs)) <= LARGEST_BODY for u in users.values())
@@ -53,15 +54,16 @@ def inline(
     return list(stages.values())
 
 
-def _evaluations(tensor: Tensor, users: Collection[Stage], sizes: Sizes) -> float:
+def _evaluations(stage: Stage, users: Collection[Stage], sizes: Sizes) -> float:
     """How often each element is read, on average."""
     evaluations = sum(
-        sizes.points(user.axes + user.reduce_axes)
-        for user in users
-        for read in user.reads
-        if read.value is tensor
+        _points(user, sizes) for user in users for read in user.reads if read.value in stage.outputs
     )
-    return evaluations / max(sizes.elements(tensor), 1)
+    return evaluations / max(_points(stage, sizes), 1)
+
+
+def _points(stage: Stage, sizes: Sizes) -> float:
+    return live_points(stage.axes + stage.reduce_axes, masks_of(stage), sizes)
 
 
 def _is_sparse(stage: Stage) -> bool:
@@ -108,7 +110,7 @@ def share(graph: Nodes, sizes: Sizes, largest_bytes: int) -> Nodes:
     """
     found: list[dict[Expr, Stage]] = []
     for stage in (node.equation for node in graph):
-        calls = walk(stage.values) if stage and stage.where is TRUE else []
+        calls = walk(stage.values) if stage and stage.where is TRUE and not masks_of(stage) else []
         found.append(
             {e: stored(e, "shared")[0] for e in calls if op_cost(e) >= POLYNOMIAL and e.tensors}
         )
@@ -141,7 +143,7 @@ def outline(stage: Stage, sizes: Sizes, largest_bytes: int) -> list[Stage]:
     """Stores a costly subexpression that ignores some of the axes, such as a row's rsqrt."""
     if is_one_hot(stage.where):
         return [stage]
-    axes = stage.axes + stage.reduce_axes
+    points = _points(stage, sizes)
     hoisted: dict[Expr, Stage] = {}
     pending, seen = list(stage.values), set()
     while pending:
@@ -150,7 +152,7 @@ def outline(stage: Stage, sizes: Sizes, largest_bytes: int) -> list[Stage]:
             continue
         seen.add(expr)
         used = _axes_as_read(expr)
-        reused = sizes.points(axes) >= _WORTH_OUTLINING * sizes.points(used)
+        reused = points >= _WORTH_OUTLINING * sizes.points(used)
         fits = 4 * sizes.points(used) <= largest_bytes
         if reused and fits and used and is_float(expr.dtype) and _is_costly(expr):
             hoisted[expr] = stored(expr, f"{stage.outputs[0].name}_part{len(hoisted)}")[0]

@@ -10,6 +10,7 @@ from adjoint.ir.stage import Flow
 from schedules.fusion.axes import unroll
 from schedules.fusion.greedy import Offer, each, merge_greedily
 from schedules.fusion.recompute import LARGEST_BODY
+from schedules.nests.masks import live_points, masks_in
 from schedules.nests.nest import Nest
 from schedules.nests.operands import padded_read
 from schedules.work import Sizes, op_cost
@@ -70,7 +71,8 @@ def _merged(first: Nest, second: Nest, sizes: Sizes, most_sets: int) -> Offer[Ne
     second = second.renamed(mapping)
     stored = {w.targets[0]: w.values[0] for w in first.writes if w.reducer is None}
     forwarded = [read for read in second.reads if read.value in first.outputs]
-    if second.where is not first.where or any(read not in stored for read in forwarded):
+    alike = set(build.conjuncts(second.where)) == set(build.conjuncts(first.where))
+    if not alike or any(read not in stored for read in forwarded):
         return None
     if forwarded:
         second = second.substituted({read: stored[read] for read in forwarded}, second.axes)
@@ -81,14 +83,15 @@ def _merged(first: Nest, second: Nest, sizes: Sizes, most_sets: int) -> Offer[Ne
     # Only what changes at every point counts: a register tile already shares the rest.
     theirs, every_axis = set(walk(second.values)), set(nest.axes)
     shared = [e for e in walk(first.values) if e in theirs and every_axis <= e.vars]
-    streamed = [e for e in loads(shared) if 2 * sizes.elements(e.value) > sizes.points(nest.axes)]
+    points = live_points(nest.axes, masks_in(nest.where), sizes)
+    streamed = [e for e in loads(shared) if 2 * sizes.elements(e.value) > points]
     saved = sum(op_cost(e) for e in shared if padded_read(e) is None)
     saved += _LOAD_COST * len(set(streamed).intersection(shared)) + len(forwarded)
     if not saved:
         return None
     # Two reductions that leave an axis to vectorise in common go together best.
     awkward = len(reduced_sets) > 1 and not every_axis.difference(*reduced_sets)
-    return saved * sizes.points(nest.axes) / (len(reduced_sets) + awkward or 1), lambda: nest
+    return saved * points / (len(reduced_sets) + awkward or 1), lambda: nest
 
 
 def _match_axes(first: Nest, second: Nest) -> dict[Expr, Expr] | None:

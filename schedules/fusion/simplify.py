@@ -2,10 +2,11 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from adjoint.ir import build
-from adjoint.ir.expr import FALSE, TRUE, Expr, Tensor, const, dtype_range, is_float
+from adjoint.ir.expr import FALSE, TRUE, Expr, Tensor, const, dtype_range, is_float, walk
 from adjoint.ir.stage import Stage
 
 _MOST_UNROLLED = 4
@@ -19,6 +20,8 @@ def tidy(stage: Stage) -> Stage:
         return stage
     if len(stage.values) == 1:
         stage = _lift_mask(stage, stage.reducer.identity[0])
+    else:
+        stage = _lift_common_mask(stage, stage.reducer.identity)
     if stage.where is FALSE or any(k.extent.equals(0) for k in stage.reduce_axes):
         assert stage.reducer
         return replace(stage, values=stage.reducer.identity, reduce_axes=(), where=TRUE)
@@ -99,6 +102,18 @@ def _lift_mask(stage: Stage, identity: Expr) -> Stage:
     where = build.all_of([stage.where, *on_indices])
     lifted = replace(stage, values=(build.select(rest, value, identity),), where=where)
     return _lift_mask(lifted, identity)
+
+
+def _lift_common_mask(stage: Stage, identity: Sequence[Expr]) -> Stage:
+    """For a tuple, each of whose values is the identity where a condition fails."""
+    tests = (e.args[0] for e in reversed(walk(stage.values)) if e.op == "select")
+    for part in (part for test in tests for part in build.conjuncts(test)):
+        outside = build.substitute_all(stage.values, {part: FALSE})
+        if _is_about_indices(part) and tuple(outside) == tuple(identity):
+            inside = tuple(build.substitute_all(stage.values, {part: TRUE}))
+            lifted = replace(stage, values=inside, where=stage.where & part)
+            return _lift_common_mask(lifted, identity)
+    return stage
 
 
 def _is_about_indices(condition: Expr) -> bool:

@@ -54,7 +54,7 @@ class Write:
 
 @dataclass(frozen=True)
 class Nest:
-    """Reductions take in only the points `where` holds; a nest with a plain store has none."""
+    """Reductions take in only the points `where` holds. Elsewhere, a plain store writes zero."""
 
     axes: tuple[Expr, ...]
     writes: tuple[Write, ...]

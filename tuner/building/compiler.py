@@ -132,7 +132,7 @@ def binary_for(
 ) -> tuple[Binary, list[Origin], Any]:
     """The last is the module, if it had to be built."""
     checks = fingerprint([(c.strays, c.possible) for c in program.checks if program.raises])
-    key = cache.key_of(program.key, checks, machine.target, choice, symbol)
+    key = cache.key_of(program.key, checks, program.raises, machine.target, choice, symbol)
     if entry := cache.fetch(key):
         return *entry, None
     module, origins = _built(program, machine, choice, symbol)

@@ -11,7 +11,7 @@ import numpy as np
 from adjoint.ir.evaluate import shape_at
 from adjoint.ir.expr import Tensor, numpy_dtype, walk
 from adjoint.ir.interpreter import Interpreter, Lazy, TooCostly
-from adjoint.ir.stage import equations_in
+from adjoint.ir.stage import Node, equations_in
 from schedules import Plan
 from schedules.task import Task
 from tuner.checking.inputs import draw_inputs
@@ -53,7 +53,7 @@ class Reference:
         expected = self._add_cases(plan, plan.tasks)
         self._results = {output: expected(output) for output in program.outputs}
         self.whole = Case(self._inputs, list(self._results.values()))
-        self._spot_check()
+        self._spot_check(plan.masked.program.stages)
 
     def knows(self, task: Task) -> bool:
         return task.key in self._cases
@@ -98,14 +98,14 @@ class Reference:
                 self._cases[task.key] = Case(inputs, [expected(t) for t in task.outputs])
         return expected
 
-    def _spot_check(self) -> None:
+    def _spot_check(self, stages: Sequence[Node]) -> None:
         """Holds the default schedule itself to the equations, wherever that is cheap."""
         program, rng = self._program, np.random.default_rng(0)
         inputs = {
             tensor: Lazy(functools.partial(self._place.picked, array), tuple(array.shape))
             for tensor, array in zip(program.inputs, self._inputs, strict=True)
         }
-        interpreter = Interpreter(program.stages, inputs, self._sizes)
+        interpreter = Interpreter(stages, inputs, self._sizes)
         for name, tensor, expected in zip(
             program.output_names, program.outputs, self.whole.outputs, strict=True
         ):

@@ -1,5 +1,6 @@
 """Reads TVM tensor expressions into stages."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ import ml_dtypes
 from tvm import ir, te, tirx
 
 from adjoint.ir import build, reducers
-from adjoint.ir.bounding_box import box_extent
+from adjoint.ir.bounding_box import Overrun, box_around
 from adjoint.ir.expr import (
     INDEX,
     Expr,
@@ -76,6 +77,7 @@ class Importer:
         self.te_tensors: dict[Tensor, te.Tensor] = {}
         self._origins: dict[Tensor, Tensor] = {}  # of the tensors in a scan's body
         self.sizes: dict[tirx.Var, Expr] = {}
+        self._overruns: list[Overrun] = []
         self.gates: set[Expr] = set()  # the plain comparisons that stand for those conditions
 
     def tensor(self, tensor: te.Tensor) -> Tensor:
@@ -133,6 +135,11 @@ class Importer:
         self._origins.update(scan.origins)
         return replace(scan, tags={copy: tags[origin] for copy, origin in scan.origins.items()})
 
+    def take_overruns(self) -> list[Overrun]:
+        """Those of the stages that were imported since the last call."""
+        taken, self._overruns = self._overruns, []
+        return taken
+
     def name_of(self, tensor: Tensor) -> str:
         """What the user calls it."""
         tensor = self._origins.get(tensor, tensor)
@@ -155,7 +162,8 @@ class Importer:
     ) -> list[Stage]:
         body = op.body[0]
         dtypes = [str(source.ty) for source in body.source]
-        reduce_axes, conditions = [], []
+        reduce_axes: list[Expr] = []
+        conditions: list[Expr] = []
 
         def sources(bindings: dict[Any, Expr]) -> tuple[Expr, ...]:
             typed = zip(body.source, dtypes, strict=True)
@@ -163,15 +171,22 @@ class Importer:
 
         def reads_of(var: tirx.Var, probe: Expr) -> tuple[Expr, ...]:
             later = {iv.var: axis(f"?{n}", 2**31) for n, iv in enumerate(body.axis)}
-            return sources(later | scope | {var: probe})
+            bindings = later | scope | {var: probe}
+            condition = self.expr(body.condition, bindings)
+            return tuple(build.select(condition, value, 0) for value in sources(bindings))
 
         for n, iv in enumerate(body.axis):
             start, extent = (self.expr(e, scope) for e in (iv.dom.min, iv.dom.extent))
-            box = box_extent(extent, lambda probe, var=iv.var: reads_of(var, probe))  # type: ignore[misc]
-            k = axis(self._name(iv.var, f"k{n}", names), box)
+            box = box_around(start, extent, functools.partial(reads_of, iv.var))
+            if box.walked:
+                overrunning = build.all_of([*conditions, box.overruns])
+                every = *axes, *reduce_axes
+                self._overruns.append(Overrun(every, overrunning, outputs[0], box.walked))
+            k = axis(self._name(iv.var, f"k{n}", names), box.extent)
             reduce_axes.append(k)
-            scope[iv.var] = start if box.equals(1) else start + k
-            conditions.append(k < extent)
+            scope[iv.var] = box.origin if box.extent.equals(1) else box.origin + k
+            lead = start - box.origin
+            conditions += [lead <= k, k < lead + extent]
         where = build.all_of([*conditions, self.expr(body.condition, scope)])
         reducer, values = self._reducer(body.combiner, dtypes), sources(scope)
 

@@ -52,10 +52,9 @@ class CpuEmitter(ValueEmitter):
         if expr.op.startswith(vector_math.PATCHED):
             rare, fast, operand = map(self.bind, args)
             exact = self._library_call(expr.op.removeprefix(vector_math.PATCHED), [operand])
-            needed = rare
-            if lanes_of(rare) > 1:
-                needed = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", rare)
-            return self.bind(tirx.if_then_else(needed, tirx.Select(rare, exact, fast), fast))
+            return self.bind(tirx.if_then_else(_any(rare), tirx.Select(rare, exact, fast), fast))
+        if expr.op == "any_lane":
+            return _any(args[0])
         if expr.op in vector_math.LIBRARY:
             return self._library_call(expr.op, list(map(self.bind, args)))
         if expr.op == "foreign" and args and lanes_of(args[0]) > 1:
@@ -233,6 +232,12 @@ class CpuEmitter(ValueEmitter):
                 rows[n + block] = self.bind(tirx.Shuffle(pair, [pick + block for pick in low]))
             block //= 2
         return rows
+
+
+def _any(lanes: Any) -> Any:
+    if lanes_of(lanes) == 1:
+        return lanes
+    return tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", lanes)
 
 
 def _fenced(value: Any) -> Any:

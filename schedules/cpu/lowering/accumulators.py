@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from adjoint.ir import build
+from adjoint.ir import build, ranking
 from adjoint.ir.expr import Expr, Tensor, const, is_float
-from adjoint.ir.reducers import Reducer
+from adjoint.ir.reducers import RANKINGS, Reducer
 from schedules.code.statements import Assign, cell, lane
 from schedules.nests.extremes import with_later
 
@@ -37,6 +37,13 @@ class Accumulators:
         return [
             (old, build.select(mask, new, old)) for old, new in zip(state, combined, strict=True)
         ]
+
+    def gate(self, slot: TilePoint, values: Sequence[Expr]) -> Expr | None:
+        """For a costly update that is seldom needed: whether any lane may need it."""
+        if self.reducer.kind not in RANKINGS:
+            return None
+        entries, largest = ranking.entries_of(self.state(slot)), self.reducer.kind == "largest"
+        return build.call("any_lane", ranking.may_enter(entries, values[0], largest))
 
     def _combine(self, state: Sequence[Expr], values: Sequence[Expr]) -> list[Expr]:
         kind, old, new = self.reducer.kind, state[0], values[0]

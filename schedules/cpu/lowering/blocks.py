@@ -13,7 +13,7 @@ from schedules.cpu.lowering.helper_nests import Step, StepBuilder, Steps
 from schedules.cpu.lowering.plain import plain_blocking, plain_tiling
 from schedules.cpu.lowering.tiles import tiled
 from schedules.cpu.placement import fresh_tensors
-from schedules.cpu.profile import Profile, natural_lanes
+from schedules.cpu.profile import Masking, Profile, natural_lanes
 from schedules.fusion.axes import split_divided, walk_forwards
 from schedules.fusion.scans.sweep import Sweep
 from schedules.machine import Machine
@@ -106,13 +106,20 @@ class _Lowering:
     def _threads(self, steps: Steps) -> list[Statement]:
         counters = self._counters[: self._parallel]
         body = self._parallel_block(0, steps, TRUE)
-        if not any(self.chunk in t.vars for s in steps.before[-1] for t in s.nest.targets):
+        uneven = any(step.masking for step in steps.before[-1])
+        private = any(self.chunk in t.vars for s in steps.before[-1] for t in s.nest.targets)
+        if not uneven and not private:
             return [Grid(counters, body)]
         # A fixed share of the blocks for each private copy gives the same bits on every run.
         unit = axis("unit", self._units)
         values = index.unravel(unit, [counter.extent for counter in counters])
         for counter, value in reversed(list(zip(counters, values, strict=True))):
             body = [Let(counter, value, body)]
+        if uneven:  # neighbouring blocks have about the same work, so threads take them in turns
+            threads, turn = self.chunk.extent, axis("round", self._units)
+            rounds = (self._units - self.chunk + threads - 1) // threads
+            body = [Let(unit, turn * threads + self.chunk, body)]
+            return [Grid([self.chunk], [Loop(turn, body, const(0), rounds)])]
         start, stop = (self._units * (self.chunk + n) // self.chunk.extent for n in (0, 1))
         return [Grid([self.chunk], [Loop(unit, body, start, stop)])]
 
@@ -192,16 +199,19 @@ class _Lowering:
 
     def _run(self, step: Step, depth: int, facts: Expr) -> list[Statement]:
         if step.tiling is None:
-            return self._run_plainly(step.nest, depth, facts)
-        body = tiled(step.nest, step.tiling, step.lanes, facts)
+            return self._run_plainly(step.nest, step.masking, depth, facts)
+        body = tiled(step.nest, step.tiling, step.lanes, facts, step.masking)
         if step.exact is None:
             return body
         failed = build.any_of(build.call("isnan", cell(flag, const(0))) for flag in step.checks)
         reduced = {a.name for a in step.exact.reduced(step.exact.writes[0])}
         order = tuple(sorted(step.tiling.order, key=reduced.__contains__))
-        return [If(failed, tiled(step.exact, Tiling(None, order), 1, facts), body)]
+        exact = tiled(step.exact, Tiling(None, order), 1, facts, step.masking)
+        return [If(failed, exact, body)]
 
-    def _run_plainly(self, nest: Nest, depth: int, facts: Expr) -> list[Statement]:
+    def _run_plainly(
+        self, nest: Nest, masking: Masking, depth: int, facts: Expr
+    ) -> list[Statement]:
         if self._sweep:  # a helper that runs once takes all the steps as plain rows
             nest = nest.renamed({a: axis("rows", a.extent) for a in nest.axes if a.name == TIME})
             nest = walk_forwards(nest)
@@ -211,12 +221,10 @@ class _Lowering:
         if depth == 0:
             blocking = plain_blocking(nest, tiling, lanes, self._sizes, self._machine.cores)
             if blocking.levels:
-                profile, config = (
-                    Profile(nest, self._machine, self._sizes),
-                    CpuConfig(blocking, (tiling,)),
-                )
+                profile = Profile(nest, self._machine, self._sizes, masking is Masking.PATCHY)
+                config = CpuConfig(blocking, (tiling,))
                 return [lower_blocks([profile], nest.outputs, config, self._machine)]
-        return tiled(nest, tiling, lanes, facts)
+        return tiled(nest, tiling, lanes, facts, masking)
 
 
 def _one_row(nest: Nest) -> Nest:

@@ -7,7 +7,7 @@ from adjoint.ir import build, reducers
 from adjoint.ir.expr import Expr, Tensor, axis, const, numpy_dtype
 from schedules.cpu.config import Blocking, Tiling
 from schedules.cpu.placement import Placement
-from schedules.cpu.profile import Profile
+from schedules.cpu.profile import Masking, Profile
 from schedules.nests.nest import TIME, Nest, Write
 from schedules.nests.operands import Operand
 from schedules.nests.partials import collection, partials_of, stores
@@ -31,6 +31,7 @@ class Step:
     exact: Nest | None = None
     timing: Timing | None = None  # in a scan
     split: tuple[str, int] | None = None  # (axis, block size), if threads share one step
+    masking: Masking = Masking.NONE
 
 
 @dataclass
@@ -87,7 +88,8 @@ class StepBuilder:
             tiling = tiling.with_tile({tiling.vector: 1})
         lanes = profile.lanes * placement.interleaved
         steps = self.steps.before[-1]
-        steps += [Step(nest, tiling, lanes, checks, exact, split=placement.step_split), *finishing]
+        own = Step(nest, tiling, lanes, checks, exact, None, placement.step_split, profile.masking)
+        steps += [own, *finishing]
         steps[earlier:] = [replace(step, timing=timing) for step in steps[earlier:]]
         for n, write in enumerate(profile.nest.writes):
             private = [tensor for tensor in write.tensors if tensor not in needed]
@@ -131,9 +133,13 @@ class StepBuilder:
         finishing.insert(0, Step(Nest(axes, (replace(collect, resumes=write.resumes),))))
         return replace(write, tensors=partials, index=(along // size, *kept))
 
-    def _helper(self, nest: Nest, depth: int) -> None:
+    def _helper(self, write: Write, operand: Operand, placement: Placement) -> None:
+        """A pass over the elements of an operand that are used."""
+        depth, masks = placement.copy_depth(operand), placement.profile.masks_on(operand)
+        nest = Nest(tuple(operand.coordinates), (write,), build.all_of(masks))
+        masking = Masking.NONE if not masks else Masking.TILES if write.reducer else Masking.PATCHY
         self.steps.scratch.update(dict.fromkeys(nest.outputs, depth))
-        self.steps.before[depth].append(Step(nest))
+        self.steps.before[depth].append(Step(nest, masking=masking))
 
     def _pack(self, operand: Operand, pack: str, placement: Placement) -> Expr:
         layout = [
@@ -142,11 +148,11 @@ class StepBuilder:
         ]
         positions = tuple(position for position, _ in layout)
         depth = placement.copy_depth(operand)
-        key = operand.copied, positions, depth == self._innermost and self._timing
+        masks = frozenset(placement.profile.masks_on(operand))
+        key = operand.copied, positions, masks, depth == self._innermost and self._timing
         if key not in self._packs:
             tensor = Tensor("pack", tuple(extent for _, extent in layout), operand.expr.dtype)
-            copy = Write((tensor,), positions, (operand.copied,))
-            self._helper(Nest(tuple(operand.coordinates), (copy,)), depth)
+            self._helper(Write((tensor,), positions, (operand.copied,)), operand, placement)
             self._packs[key] = tensor
         return self._packs[key][tuple(build.substitute_all(positions, operand.coordinates))]
 
@@ -155,7 +161,7 @@ class StepBuilder:
         dtype = operand.expr.dtype
         flag = Tensor("finite", (), dtype)
         total = Write((flag,), (), (operand.copied * 0,), reducers.simple("sum", dtype))
-        self._helper(Nest(tuple(operand.coordinates), (total,)), placement.copy_depth(operand))
+        self._helper(total, operand, placement)
         return flag
 
     def _turned(self, write: Write, placement: Placement) -> Write:

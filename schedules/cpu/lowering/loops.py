@@ -1,10 +1,10 @@
 """The loops of a tiled nest: their order, their bounds, and the pieces they are cut into."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from adjoint.ir import build, index
+from adjoint.ir import index
 from adjoint.ir.expr import Expr, axis, const
 
 _MOST_PEELED_PIECES = 5
@@ -72,21 +72,3 @@ def peeling_cuts(conditions: Sequence[Expr], along: Expr, step: int) -> list[int
                 cuts.add(edge // step if (bound == rest.hi) == (slope > 0) else -(-edge // step))
     inside = sorted(cut for cut in cuts if 0 < cut < count)
     return inside if len(inside) < _MOST_PEELED_PIECES else []
-
-
-def tightened(var: Expr, condition: Expr, spans: Mapping[Expr, Span]) -> tuple[bool, Expr] | None:
-    """(is a start, bound) on `var`, outside which `condition` fails throughout the spans."""
-    if condition.op != "nonneg":
-        return None
-    best = {}
-    for a in condition.vars & spans.keys():
-        slope = index.coefficient(condition.args[0], a)
-        if slope is None and not spans[a].size.equals(1):
-            return None
-        best[a] = spans[a].start + (spans[a].size - 1 if slope and slope > 0 else 0)
-    difference = build.substitute(condition.args[0], best)
-    slope = index.coefficient(difference, var)
-    if not slope:
-        return None
-    rest = difference - var * slope
-    return (True, -(rest // slope)) if slope > 0 else (False, rest // -slope + 1)

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from adjoint.ir import build
 from adjoint.ir.expr import TRUE, Expr, const, scalar, walk
@@ -19,8 +20,9 @@ from schedules.code.statements import (
 )
 from schedules.cpu.config import Tiling
 from schedules.cpu.lowering.accumulators import Accumulators, TilePoint
-from schedules.cpu.lowering.loops import Level, Span, peeling_cuts, pieces, tightened
-from schedules.cpu.profile import lanes_for
+from schedules.cpu.lowering.loops import Level, Span, peeling_cuts, pieces
+from schedules.cpu.lowering.reach import Bounds, Reach, can_bound, solved
+from schedules.cpu.profile import Masking, lanes_for
 from schedules.nests.extremes import meets_positions_in_order
 from schedules.nests.nest import Nest, Write
 
@@ -34,14 +36,33 @@ Spans = Mapping[Expr, Span]
 Open = Mapping[int, Accumulators]
 
 
-def tiled(nest: Nest, tiling: Tiling, natural_lanes: int, facts: Expr) -> list[Statement]:
+class _Pending(NamedTuple):
+    """The conditions that still apply. A loop or a branch may yet decide the `open` ones."""
+
+    open: tuple[Expr, ...]
+    pointwise: tuple[Expr, ...] = ()
+
+    def without(self, conditions: Collection[Expr]) -> "_Pending":
+        return self._replace(open=tuple(c for c in self.open if c not in conditions))
+
+    def masking(self, conditions: Collection[Expr]) -> "_Pending":
+        return _Pending(self.without(conditions).open, (*self.pointwise, *conditions))
+
+
+def tiled(
+    nest: Nest, tiling: Tiling, natural_lanes: int, facts: Expr, masking: Masking = Masking.NONE
+) -> list[Statement]:
     """`facts` hold at every point of the nest."""
-    tiler = _Tiler(nest, tiling, natural_lanes, facts)
-    return tiler.level(0, {a: Span(const(0), a.extent) for a in nest.axes}, {}, tiler.conditions)
+    tiler = _Tiler(nest, tiling, natural_lanes, facts, masking)
+    spans = {a: Span(const(0), a.extent) for a in nest.axes}
+    return tiler.level(0, spans, {}, _Pending(tiler.conditions))
 
 
 class _Tiler:
-    def __init__(self, nest: Nest, tiling: Tiling, natural_lanes: int, facts: Expr) -> None:
+    def __init__(
+        self, nest: Nest, tiling: Tiling, natural_lanes: int, facts: Expr, masking: Masking
+    ) -> None:
+        self._masking = masking
         axes = {a.name: a for a in nest.axes}
         self.nest, self.vector = nest, axes.get(tiling.vector) if tiling.vector else None
         self.lanes = 1
@@ -108,24 +129,25 @@ class _Tiler:
     def _is_uniform(self, condition: Expr) -> bool:
         return all(self.steps.get(var, 1) == 1 for var in condition.vars)
 
-    def level(
-        self, depth: int, spans: Spans, live: Open, pending: Sequence[Expr]
-    ) -> list[Statement]:
-        """Everything from loop number `depth` inwards; `pending` conditions still apply."""
+    def level(self, depth: int, spans: Spans, live: Open, pending: _Pending) -> list[Statement]:
+        """Everything from loop number `depth` inwards."""
         writes = self.nest.writes
         opened = {
             n: self._accumulators(write, spans)
             for n, write in enumerate(writes)
             if write.reducer and self.depths[n] == depth
         }
-        ready = [c for c in pending if self._is_uniform(c) and self._can_skip(c, depth, depth)]
-        pending = [c for c in pending if c not in ready]
+        ready = [c for c in pending.open if self._is_settled(c, depth) and self._can_skip(c, depth)]
+        ready = [c for c in ready if self._masking or self._is_uniform(c)]
+        mixed = [c for c in ready if self._needs_points(c)]
         inner = self._leaf if depth == len(self.levels) else self._loop
-        body = inner(depth, spans, {**live, **opened}, pending)
-        starts = {a: span.start for a, span in spans.items()}
-        guard = build.substitute(build.all_of(ready), starts)
+        reach, pending = Reach(spans), pending.without(ready)
+        guard = reach.holds(_in_full(ready), everywhere=False)
+        body = inner(depth, spans, {**live, **opened}, pending.masking(mixed))
+        if mixed and not (clear := reach.holds(_in_full(mixed), everywhere=True)).equals(0):
+            body = [If(clear, inner(depth, spans, {**live, **opened}, pending), body)]
         # A result that resumes is left untouched where the guard fails: another thread may own it.
-        outside = all(writes[n].resumes for n in opened)
+        outside = all(self._may_leave(writes[n], c) for n in opened for c in ready)
         if ready and not outside:
             body = [If(guard, body)]
         if opened:
@@ -133,26 +155,38 @@ class _Tiler:
             after = [step for n, accs in opened.items() for step in self._flush(n, accs, spans)]
             registers = [tensor for accs in opened.values() for tensor in accs.tensors]
             body = [Allocate(registers, [*before, *body, *after], REGISTER)]
-        return [If(guard, body)] if ready and outside else body
+        return reach.around([If(guard, body)] if ready and outside else body)
 
-    def _can_skip(self, condition: Expr, depth: int, bound: int) -> bool:
+    def _is_settled(self, condition: Expr, depth: int) -> bool:
+        """Whether no loop from number `depth` inwards changes it."""
+        return not any(level.axis in condition.vars for level in self.levels[depth:])
+
+    def _is_unread(self, write: Write, condition: Expr) -> bool:
+        """Whether nothing reads the elements of a write at which `condition` fails."""
+        own = all(a in write.indexed for a in self.nest.axes if a in condition.vars)
+        return self._masking is Masking.PATCHY and own and not write.resumes
+
+    def _may_leave(self, write: Write, condition: Expr) -> bool:
+        return write.resumes or self._is_unread(write, condition)
+
+    def _needs_points(self, condition: Expr) -> bool:
+        """Whether a tile in which it holds only in part must test each point."""
+        unread = all(self._is_unread(write, condition) for write in self.nest.writes)
+        return not unread and not self._is_uniform(condition)
+
+    def _can_skip(self, condition: Expr, depth: int) -> bool:
         """Whether the loops from number `depth` inwards may be skipped where `condition` fails.
 
         for i:                     for i:
           for k:             ->      if i < n:
             if i < n: ...              for k: ...
 
-        It must not depend on loop number `bound` or a later one, and no result may be waiting
-        for its first value inside.
+        No result may be waiting for its first value inside.
         """
         writes = zip(self.nest.writes, self.depths, strict=True)
-        harmless = all(d <= depth or w.resumes for w, d in writes)
-        return harmless and not any(level.axis in condition.vars for level in self.levels[bound:])
+        return all(d <= depth or self._may_leave(w, condition) for w, d in writes)
 
-    def _loop(
-        self, depth: int, spans: Spans, live: Open, pending: Sequence[Expr]
-    ) -> list[Statement]:
-        """A mask on indices becomes a bound: `for k in range(n): if k <= i` -> `range(i + 1)`."""
+    def _loop(self, depth: int, spans: Spans, live: Open, pending: _Pending) -> list[Statement]:
         level = self.levels[depth]
         a = level.axis
         tail_step = self._unit(a) if level.step == self.steps[a] else None
@@ -164,19 +198,42 @@ class _Tiler:
             if piece.var is None:
                 body += self.level(depth + 1, inside, live, pending)
                 continue
-            start, stop, left = const(0), piece.var.extent, list(pending)
-            for condition in pending:
-                usable = a in condition.vars and self._can_skip(condition, depth, depth + 1)
-                exact = self._is_uniform(condition)
-                if not usable or not (exact or self._is_long(condition)):
-                    continue
-                if bound := tightened(piece.var, condition, inside):
-                    start = build.maximum(start, bound[1]) if bound[0] else start
-                    stop = stop if bound[0] else build.minimum(stop, bound[1])
-                    if exact:
-                        left.remove(condition)
-            body.append(Loop(piece.var, self.level(depth + 1, inside, live, left), start, stop))
+            reach = Reach(inside)
+            body += reach.around(
+                [
+                    Loop(piece.var, self.level(depth + 1, inside, live, left), start, stop)
+                    for start, stop, left in self._stretches(depth, piece.var, reach, pending)
+                ]
+            )
         return body
+
+    def _stretches(
+        self, depth: int, var: Expr, reach: Reach, pending: _Pending
+    ) -> list[tuple[Expr, Expr, _Pending]]:
+        """A condition becomes bounds. Only the steps at the edges of a mask test each point."""
+        some = clear = Bounds(const(0), var.extent)
+        edges = []
+        for condition in pending.open:
+            settled = self._is_settled(condition, depth + 1)
+            plain = settled and (self._is_uniform(condition) or self._is_long(condition))
+            usable = can_bound(condition, self.levels[depth].axis) and (self._masking or plain)
+            if not usable or not self._can_skip(condition, depth):
+                continue
+            some &= (own := solved(reach.holds(_in_full([condition]), everywhere=False), var))
+            if settled and own.exact and not self._needs_points(condition):
+                pending = pending.without([condition])
+            elif settled and own.exact and self._masking:
+                throughout = solved(reach.holds(_in_full([condition]), everywhere=True), var)
+                if throughout.exact:
+                    clear &= throughout
+                    edges.append(condition)
+        if not edges:
+            return [(some.start, some.stop, pending)]
+        first = build.minimum(build.maximum(clear.start, some.start), some.stop)
+        last = build.maximum(build.minimum(clear.stop, some.stop), first)
+        before = [] if clear.start.equals(0) else [(some.start, first, pending.masking(edges))]
+        after = [] if clear.stop is var.extent else [(last, some.stop, pending.masking(edges))]
+        return [*before, (first, last, pending.without(edges)), *after]
 
     def _is_long(self, condition: Expr) -> bool:
         """Whether a condition such as j <= i rules out whole tiles, not just a window's edge."""
@@ -265,15 +322,15 @@ class _Tiler:
             stores += zip(targets, results, strict=True)
         return [*steps, Assign(stores)]
 
-    def _leaf(
-        self, depth: int, spans: Spans, live: Open, pending: Sequence[Expr]
-    ) -> list[Statement]:
+    def _leaf(self, depth: int, spans: Spans, live: Open, pending: _Pending) -> list[Statement]:
         writes = self.nest.writes
         plain = [n for n in range(len(writes)) if n not in live]
-        exprs = [build.all_of(pending), *(v for values in self.values for v in values)]
+        exprs = [build.all_of(pending.open + pending.pointwise)]
+        exprs += [value for values in self.values for value in values]
         exprs += [self.targets[n][0] for n in plain]
         # Updates to different accumulators go in one statement, where they share their operands.
         batches: list[dict[Expr, Expr]] = [{}]
+        gated: list[Statement] = []
         for numbers, at in self._points(self.point_order, spans):
             results = iter(build.substitute_all(exprs, at))
             mask = next(results)
@@ -282,8 +339,16 @@ class _Tiler:
             for n, accs in live.items() if not mask.equals(0) else ():
                 slot = tuple(numbers[a] for a in self._slot_axes(writes[n]))
                 counted = mask if self.vector in writes[n].indexed else mask & at[_LIVE]
-                updates += accs.add(slot, values[n], counted)
+                if (gate := accs.gate(slot, values[n])) is None:
+                    updates += accs.add(slot, values[n], counted)
+                else:
+                    gated.append(If(gate, [Assign(accs.add(slot, values[n], counted))]))
             if any(target in batches[-1] for target, _ in updates):
                 batches.append({})
             batches[-1].update(updates)
-        return [Assign(list(batch.items())) for batch in batches if batch]
+        return [*(Assign(list(batch.items())) for batch in batches if batch), *gated]
+
+
+def _in_full(conditions: Iterable[Expr]) -> Expr:
+    """For points that are all inside their axes."""
+    return build.substitute(build.all_of(conditions), {_LIVE: TRUE})

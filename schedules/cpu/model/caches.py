@@ -63,11 +63,19 @@ class MemoryModel:
         ]
         self._trips = []
         for name in reversed(placement.loops):
-            self._trips.append(placement.extents[name] / ranges[name])
-            ranges[name] = placement.extents[name]
+            step, ranges[name] = ranges[name], placement.extents[name]
+            ranges[name] = max(profile.narrowed(ranges)[name], step)
+            self._trips.append(ranges[name] / step)
+            # A band that moves with this loop sweeps further along its other axes.
+            moved = {name}.union(*(b.slopes for b in profile.bands if name in b.slopes))
+            looped = {
+                a: placement.extents[a] for a in moved if a in placement.loops[-len(self._trips) :]
+            }
+            swept = profile.narrowed(ranges | looped)
+            ranges |= {a: swept[a] for a in looped}
             inner = zip(self.accesses, dense, self._footprints[-1], strict=True)
             self._footprints.append(
-                [footprint(a, ranges, d) if name in a.strides else f for a, d, f in inner]
+                [footprint(a, swept, d) if moved & a.strides.keys() else f for a, d, f in inner]
             )
         self._occupied = [
             sum(f.bytes * (1 if s else f.crowding) for f, s in zip(level, spread, strict=True))

@@ -14,6 +14,9 @@ class Constants:
     resuming: float = 20.0  # to fetch a tile's partial results
     block_entry: float = 25.0
     step_entry: float = 2.0  # of a nest in one step of a scan
+    bounds: float = 10.0  # to find a loop's bounds from a mask, and to mispredict its end
+    mask_test: float = 1.5  # for a tile that no bound leaves out
+    insertion: float = 8.0  # into a sorted list, for each of its entries
     launch: float = 5000.0  # of a parallel loop
     far_run: float = 25.0  # to find a new run of lines beyond L2
     shared_line: float = 40.0  # a cache line that two threads write
@@ -42,6 +45,7 @@ class Constants:
     write_allocate: float = 1.5  # bytes moved for each byte written
     stream_crowding: float = 0.15  # added for each stream that no prefetcher follows
     copy_exposed: float = 0.7
+    unevenness: float = 2.0  # blocks that the last thread has left, where a mask makes them differ
     remainder_code: float = 1.5  # growth of the code for each loop with a remainder
     doubling_code: float = 8000.0  # instructions that double the time
 

@@ -4,10 +4,12 @@ import math
 from collections.abc import Container
 from dataclasses import dataclass
 
+from adjoint.ir.reducers import RANKINGS
 from schedules.cpu.emit.emitter import LONGEST_SHUFFLED_STRIDE, SHORTEST_TRANSPOSED_RUN
 from schedules.cpu.lowering.tiles import LONGEST_CHAIN
 from schedules.cpu.model.constants import FITTED
 from schedules.cpu.placement import Placement
+from schedules.cpu.profile import Masking
 from schedules.nests.access import Access
 
 
@@ -46,6 +48,7 @@ class CoreModel:
         self._runs = [1.0]
         for name in self._loops:
             self._runs.append(self._runs[-1] * trips[name])
+        self._searches = self._skip_masked_tiles() if self._profile.bands else 0.0
         self._depths = {name: n + 1 for n, name in enumerate(self._loops)}
         self.ports = [Ports() for _ in self._runs]
         self.points = math.prod(self.counts.values())
@@ -65,6 +68,28 @@ class CoreModel:
         self._available = registers
         self.innermost_trips = trips[self._loops[-1]] if self._loops else 1.0
 
+    def _skip_masked_tiles(self) -> float:
+        """Leaves the runs that a mask allows, and gives the cycles spent in finding them."""
+        placement, profile, cycles = self._placement, self._profile, 0.0
+        box, share, writes = dict(placement.extents), 1.0, range(len(profile.writes))
+        for depth, name in enumerate(self._loops, 1):
+            rows, box[name] = dict(box), min(placement.steps[name], box[name])
+            later = self._loops[depth - 1 :]
+            waiting = (n for n in writes if profile.indexed[n].intersection(later))
+            skips = profile.masking is Masking.PATCHY or all(map(placement.resumes, waiting))
+            for band in (band for band in profile.bands if name in band.slopes and skips):
+                if name in band.searched:
+                    cycles += FITTED.mask_test * self._runs[depth] * share
+                else:
+                    read = math.prod(rows[a] for a in band.searched)
+                    cycles += self._runs[depth - 1] * share * (FITTED.bounds + read)
+            share = profile.share(box) if skips else share
+            self._runs[depth] *= share
+        # The tiles on a mask's edges test each point.
+        inner = min(max(2 * profile.share(dict.fromkeys(box, 1)) / profile.share(box) - 1, 0), 1)
+        self._on_edges = 1 - inner
+        return cycles
+
     def cycles(self) -> float:
         times = [ports.cycles() for ports in self.ports]
         # One spilled accumulator tends to drag others with it.
@@ -72,7 +97,8 @@ class CoreModel:
         times[-1] += FITTED.loop_turn
         entry = FITTED.loop_entry + (FITTED.misprediction if self.innermost_trips > 32 else 0)
         entries = self._runs[-2] if self._loops else 1
-        return sum(t * n for t, n in zip(times, self._runs, strict=True)) + entry * entries
+        overhead = entry * entries + self._searches
+        return sum(t * n for t, n in zip(times, self._runs, strict=True)) + overhead
 
     def features(self) -> dict[str, float]:
         inner = self.ports[-1]
@@ -102,6 +128,10 @@ class CoreModel:
     def _add_masks(self) -> None:
         tiled = self._profile.tiled_axes(self._placement.tiling)
         conditions = self._profile.unmasked(self._placement.tiling)[0]
+        banded = {a for b in self._profile.bands if b.width < b.length for a in b.slopes}
+        if banded & tiled:
+            self.ports[-1].add(self._on_edges * self.points * len(self._profile.writes), 3)
+        conditions = [c for c in conditions if not (c in self._profile.masks and banded)]
         kept = [self._profile.names(condition.vars) for condition in conditions]
         changing = {self._vector, *self._loops, *self._placement.blocks}
         selects = [axes for axes in kept if axes & tiled and axes & changing]
@@ -181,6 +211,12 @@ class CoreModel:
             shuffles += (3 if stride <= 1 else lanes / 2) if vector in masked else 2
         ports.add(times, shuffles, 0 if store else moves, moves if store else 0)
 
+    def _insertions(self, terms: float, k: int) -> float:
+        """The cycles that one vector of lists spends on them. Term n enters a list k times in n."""
+        often = k * self._lanes
+        count = min(terms, often) + often * math.log(max(terms / often, 1))
+        return count * (FITTED.misprediction + FITTED.insertion * k)
+
     def _add_writes(self) -> tuple[int, float]:
         """Adds the stores, and returns the accumulators and the cycles of their serial chain."""
         profile, placement = self._profile, self._placement
@@ -204,7 +240,11 @@ class CoreModel:
             ports.add(results, folding + 0.5)
             if profile.long_sums[n]:
                 self.ports[-1].add(results / LONGEST_CHAIN, folding + 4, 2, 2)
-            if ports is not self.ports[-1]:
+            if write.reducer.kind in RANKINGS:
+                terms = self._runs[-1] / self._runs[self._depth(indexed)] * self.points / slots
+                ports.waiting += slots * self._insertions(terms, width // 2)
+                accumulators += slots * (1 if slots == self.points else width)
+            elif ports is not self.ports[-1]:
                 accumulators += slots * width
                 # Nothing overlaps with fetching the tile's partial results.
                 ports.waiting += resumes * (FITTED.resuming + results)

@@ -72,6 +72,10 @@ class HardwareModel:
         l2_bytes, l2_runs = memory.refetched(machine.l2_bytes)
         refetch = l2_bytes / FITTED.l3_bytes + l2_runs * FITTED.far_run / 2
         far = refetch + traffic.first_touches(n, placement, memory)
+        if profile.bands:  # an empty block moves nothing
+            whole, used = placement.extents, profile.narrowed(placement.extents)
+            busy = min(profile.share(whole) * math.prod(whole[a] / used[a] for a in whole), 1)
+            near, far = near * busy, far * busy
         overlapped, in_turn = max(compute, near, far), compute + near * FITTED.l2_exposed + far
         block = overlapped * FITTED.overlap + in_turn * (1 - FITTED.overlap)
         block = block / profile.parts + traffic.false_sharing(placement, memory)
@@ -79,6 +83,9 @@ class HardwareModel:
         parallel = placement.trips[: placement.blocking.parallel]
         units = math.prod(map(math.ceil, parallel))
         share = min(math.ceil(units / machine.cores) / math.prod(parallel), 1)
+        threaded = dict(placement.blocking.levels[: placement.blocking.parallel])
+        if any(threaded.keys() & band.slopes for band in profile.bands):
+            share = min(share * (1 + FITTED.unevenness * machine.cores / units), 1)
         (copies, launches), results = traffic.copies(placement), traffic.results(placement)
         if placement.step_split:
             share, launches = 1 / machine.cores, launches + round(math.prod(placement.trips))

@@ -65,7 +65,9 @@ class TrafficModel:
         fullness = self.working_set(resident) / self._machine.l2_bytes
         evicted = 0.5 * min(max(fullness - 0.7, 0), 1) + 0.5 * min(fullness / 32, 1)
         ranges = _ranges(profile, resident)
-        inner_blocks = math.prod(ranges[a] / extent for a, extent in placement.extents.items())
+        inner_blocks = math.prod(
+            ranges[a] / n for a, n in profile.narrowed(placement.extents).items()
+        )
         warm = self._scratch | {a.tensor for p in self._profiles[:n] for a in p.reads + p.writes}
         packs, largest = dict(placement.tiling.packs), max(f.bytes for f in memory.whole)
         size = runs = streams = 0.0
@@ -99,7 +101,8 @@ class TrafficModel:
         """The cycles of all packing and checking, and the parallel launches that it adds."""
         profile, cycles, launches = placement.profile, 0.0, 0
         for k, pack in placement.tiling.packs:
-            operand, read, elements = profile.operands[k], profile.reads[k], profile.elements[k]
+            operand, read = profile.operands[k], profile.reads[k]
+            elements = profile.used_elements(operand)
             depth = placement.copy_depth(operand)
             ranges = _ranges(profile, placement.blocking.levels[:depth])
             source, times = footprint(read, ranges), math.prod(placement.trips[:depth])
@@ -128,7 +131,7 @@ class TrafficModel:
                 elements * write.itemsize, math.prod(placement.trips[:-1])
             )
         checked = profile.unmasked(placement.tiling)[1]
-        cycles += FITTED.finite_check * sum(operand.elements(profile.sizes) for operand in checked)
+        cycles += FITTED.finite_check * sum(map(profile.used_elements, checked))
         return cycles, launches
 
     def _there_and_back(self, size: float, blocks: float) -> float:
@@ -156,4 +159,4 @@ class TrafficModel:
 
 
 def _ranges(profile: Profile, levels: Levels) -> dict[str, int]:
-    return profile.extents | {a: min(size, profile.extents[a]) for a, size in levels}
+    return profile.narrowed(profile.extents | {a: min(n, profile.extents[a]) for a, n in levels})

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from adjoint.ir import build
 from adjoint.ir.expr import Expr, Tensor, axis, const
-from schedules.code.statements import Allocate, Assign, Loop, Statement, cell, with_cells
+from schedules.code.statements import Allocate, Assign, Loop, Statement, cell, loops, with_cells
 from schedules.code.stepping import Turn, stepped
 from schedules.cuda.config import Stepping
 from schedules.cuda.emit.statements import BARRIER, count, counter, digits, launch
@@ -168,7 +168,7 @@ class SweepKernel:
                 stores += zip(targets, results, strict=True)
             updates += zip(state, write.reducer.combine(state, values), strict=True)
         (where,) = with_cells([job.nest.where])
-        adding = _loops(job.reduced, only_if(where, [Assign(updates)])) if updates else []
+        adding = loops(job.reduced, only_if(where, [Assign(updates)])) if updates else []
         return [*before, *adding, Assign(stores)]
 
 
@@ -178,12 +178,6 @@ def _filled(write: Write, job: Job) -> list[Statement]:
     spare = [
         a for a in write.cover or () if a.is_axis and a not in job.nest.axes and a.name != _SLICE
     ]
-    return _loops(
+    return loops(
         spare, [Assign(list(zip(with_cells(places), write.reducer.identity, strict=True)))]
     )
-
-
-def _loops(axes: Sequence[Expr], body: list[Statement]) -> list[Statement]:
-    for a in reversed(axes):
-        body = [Loop(a, body)]
-    return body

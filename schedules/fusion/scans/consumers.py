@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from adjoint.ir import build, index
-from adjoint.ir.expr import Expr, Tensor, walk
+from adjoint.ir.expr import TRUE, Expr, Tensor, walk
 from adjoint.ir.scan import axes_over, without
 from adjoint.ir.stage import Flow
 from schedules.fusion.greedy import Offer, each, merge_greedily
@@ -97,6 +97,8 @@ def _with_rows_copied(nest: Nest, rows: Mapping[Tensor, Rows]) -> list[Nest]:
 
 def _as_member(nest: Nest, loop: TimeLoop) -> Member | None:
     reads = [read for read in nest.reads if read.value in loop.outputs]
+    if nest.where is not TRUE and not all(write.reducer for write in nest.writes):
+        return None
     if not reads or any(read.value not in loop.rows for read in reads):
         return None
     steps = [loop.rows[read.value].step_of(read) for read in reads]

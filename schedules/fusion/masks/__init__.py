@@ -1,0 +1,1 @@
+"""Spreads each mask over the stages whose work it makes needless."""
