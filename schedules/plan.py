@@ -112,13 +112,14 @@ class Plan:
 
     def scratch_bytes(self, configs: Mapping[str, Config] | None = None) -> int:
         """The most memory that a call holds beside its inputs and outputs."""
-        return peak_bytes(self._lower(configs or {}), self._sizes, self.machine.cores)
+        return peak_bytes(self.lower(configs or {}), self._sizes, self.machine.cores)
 
     def _whole(self, configs: Mapping[str, Config]) -> FunctionBuilder:
         tensors, scalars = self.program.inputs + self.program.outputs, self.program.scalar_sizes
-        return self._backend.function(self.machine, tensors, scalars, self._lower(configs))
+        return self._backend.function(self.machine, tensors, scalars, self.lower(configs))
 
-    def _lower(self, configs: Mapping[str, Config]) -> Block:
+    def lower(self, configs: Mapping[str, Config]) -> Block:
+        """The loop program."""
         program, chosen = self.program, dict(configs)
 
         def lowered(tasks: Sequence[Task], kept: Collection[Tensor]) -> tuple[list[Tensor], Block]:
