@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 import torch_forms
+import torch_sparse
 from cases import BUILD, Case
 from torch import Tensor
 from workloads import Ids, Offsets, Rows, Uniform
@@ -44,15 +45,22 @@ def _on_a_grid_line(image: Tensor, grid: Tensor) -> Tensor:
     return ((pixels - pixels.round()).abs() < 1e-4).any(1, keepdim=True)
 
 
+def _close_neighbours(x: Tensor, y: Tensor) -> Tensor:
+    close = torch_sparse.nearest(9, 500, x, y).diff() < 2e-5
+    return close | torch.nn.functional.pad(close[:, :-1], (1, 0))
+
+
 _KINKS: dict[str, torch_forms.Form] = {
     "l1_distance": _any_equal,
     "maxplus_matmul": lambda *inputs: _close_race(torch_forms.outer_sums(*inputs)),
     "batch_norm_relu": lambda *inputs: torch_forms.batch_norm(*inputs).abs() < 1e-4,
     "chamfer": lambda *inputs: _close_race(-torch_forms.squared_distances(*inputs)),
+    "nearest_eight": _close_neighbours,
     "grid_sample": _on_a_grid_line,
 }
 # Where an intermediate would not fit in float64: how many inputs share the output's first axis.
 _BY_ROWS = {"l1_distance": 1, "gauss_matvec": 1, "splat": 1, "log_matmul": 2, "maxplus_matmul": 2}
+_BY_ROWS |= {"capped_alibi_attention": 4}
 
 
 def draw(case: Case) -> tuple[list[Tensor], Tensor]:

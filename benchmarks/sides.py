@@ -86,8 +86,10 @@ def _contenders(side: str, case: Case, problem: Problem) -> Iterator[Contender]:
     if side == "jax":
         import jax_forms
         import jax_scans
+        import jax_sparse
 
-        for form in jax_scans.FORMS.get(case.name) or [jax_forms.FORMS[case.name]]:
+        single = {name: [form] for name, form in jax_forms.FORMS.items()}
+        for form in (single | jax_scans.FORMS | jax_sparse.FORMS)[case.name]:
             yield _jax(form, case, problem)
     elif side in PEERS:
         for form in torch_forms.FORMS[case.name]:

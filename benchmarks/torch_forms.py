@@ -5,6 +5,7 @@ from itertools import product
 
 import torch
 import torch_scans
+import torch_sparse
 from torch import Tensor
 from torch.nn import functional
 
@@ -141,4 +142,4 @@ FORMS: dict[str, list[Form]] = {
         lambda x, y, w: (torch.einsum("nj,oij->noi", y, w) * x.unsqueeze(1)).sum(2),
     ],
 }
-FORMS |= torch_scans.FORMS
+FORMS |= torch_scans.FORMS | torch_sparse.FORMS

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from adjoint.ir import build
+from adjoint.ir import build, index
 from adjoint.ir.evaluate import Array, evaluate, shape_at
-from adjoint.ir.expr import Expr, Tensor, axis, const, dtype_range, is_float, numpy_dtype, walk
-from adjoint.ir.stage import Node, Stage
+from adjoint.ir.expr import INDEX, Expr, Tensor, axis, const, dtype_range, is_float, numpy_dtype, walk
+from adjoint.ir.stage import Node, Stage, equations_in
 
 _PLAIN_BOUND = 8
 
@@ -30,6 +30,21 @@ def integer_ranges(
         bound = bisect.bisect_right(range(1, bound + 1), strays(1), key=strays)
         ranges[tensor] = (int(divides and bound > 1), max(bound, 1))
     return ranges
+
+
+def rising(inputs: Sequence[Tensor], stages: Sequence[Node]) -> set[Tensor]:
+    """The integer inputs that are sorted in real use: offsets, and the numbers of documents."""
+    sources = {tensor: {tensor} for tensor in inputs if not is_float(tensor.dtype)}
+    found: set[Tensor] = set()
+    for stage in equations_in(stages):
+        for test in (e for e in walk(stage.exprs) if e.op in ("lt", "nonneg", "iszero")):
+            atoms = [a for side in test.args if side.dtype == INDEX for a in index.terms(side)[0]]
+            alike = len(atoms) == 2 and atoms[0].tensors == atoms[1].tensors
+            if alike if test.op == "iszero" else any(atom.is_axis for atom in atoms):
+                found.update(*(sources.get(t, ()) for t in test.tensors))
+        for output in (output for output in stage.outputs if not is_float(output.dtype)):
+            sources[output] = set().union(*(sources.get(t, ()) for t in stage.inputs))
+    return found
 
 
 def drawn(
@@ -56,9 +71,10 @@ def _uses(
         for expr in walk(stage.exprs):
             if expr.op == "load":
                 pairs = zip(expr.args, shape_at(expr.value, sizes), strict=True)
-                extents += [extent for index, extent in pairs if derived & index.tensors]
-            elif expr.op in ("iszero", "nonneg", "eq") and derived & expr.tensors:
-                inner = [arg for part in expr.args for arg in (part, *part.args) if arg.is_axis]
+                extents += [extent for at, extent in pairs if derived & at.tensors]
+            elif expr.op in ("iszero", "nonneg", "eq", "lt") and derived & expr.tensors:
+                sums = (part for part in expr.args if part.dtype == INDEX)
+                inner = [atom for part in sums for atom in index.terms(part)[0] if atom.is_axis]
                 extents += map(int, evaluate([a.extent for a in inner], sizes))
             elif expr.op in ("div", "floordiv", "floormod", "truncdiv", "truncmod"):
                 divides |= bool(derived & expr.args[1].tensors)
@@ -82,9 +98,9 @@ def _strays(stages: list[Stage], tensor: Tensor, sizes: Mapping[Expr, int], boun
 
     for stage in stages:
         for read in stage.reads:
-            for index, extent in zip(read.args, shape_at(read.value, sizes), strict=True):
-                if spans.keys() & index.tensors:
-                    reach = interval(index)
+            for at, extent in zip(read.args, shape_at(read.value, sizes), strict=True):
+                if spans.keys() & at.tensors:
+                    reach = interval(at)
                     count += reach.lo < 0 or reach.hi >= extent
         if stage.reducer is None and not is_float(stage.outputs[0].dtype):
             value = interval(stage.values[0])

@@ -226,6 +226,8 @@ def blocking_seeds(
                     profiles[0].axes[a].extent.hi > 1 for a, _ in levels
                 ):
                     yield Blocking(levels, len(levels) if cores > 1 else 0)
+                    if profiles[0].is_frugal:
+                        yield Blocking(levels, 0)
 
 
 def blocking_neighbours(

@@ -111,16 +111,20 @@ class Placement:
 
     @functools.cached_property
     def step_split(self) -> tuple[str, int] | None:
-        """Where threads have no slices of a scan, they share each step: (axis, block size)."""
+        """Threads with no blocks of their own may share each one: (axis, length of a part)."""
         profile, cores = self.profile, self.profile.cores
         instructions = (2 + sum(profile.operations.values())) / self.lanes
         large = math.prod(self.extents.values()) * instructions >= _WORTH_SPLITTING
-        if not profile.stepped or self.blocking.levels[1:] or cores == 1 or not large:
+        whole_steps = profile.stepped and not self.blocking.levels[1:]
+        whole_blocks = profile.is_frugal and self.blocking.levels and not self.blocking.parallel
+        if not (whole_steps or whole_blocks) or cores == 1 or not large:
             return None
-        scatters = [profile.reduced[n] for n, w in enumerate(profile.nest.writes) if w.cover]
+        undivided = [
+            profile.reduced[n] for n, w in enumerate(profile.nest.writes) if w.cover or whole_blocks
+        ]
         for name in (name for name in self.loops if name not in profile.sequential):
             steps = -(-self.extents[name] // self.steps[name])
-            owned = not any(name in reduced for reduced in scatters)
+            owned = not any(name in reduced for reduced in undivided)
             if owned and steps >= 2 * cores and profile.axes[name].extent.is_const:
                 return name, -(-steps // cores) * self.steps[name]
         return None

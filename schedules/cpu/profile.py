@@ -63,6 +63,8 @@ def is_long_sum(nest: Nest, write: Write) -> bool:
 
 class Profile:
     def __init__(self, nest: Nest, machine: Machine, sizes: Sizes, patchy: bool = False) -> None:
+        self.is_frugal = False
+        """Whether memory is so short that threads may share one block, nest by nest."""
         self.masks = masks_in(nest.where)
         self.bands = bands_of(self.masks, sizes)
         self.masking = Masking.PATCHY if patchy else Masking(bool(self.masks))

@@ -1,8 +1,10 @@
 """The search for a CPU config: by turns on the blocks and on each nest's register tile."""
 
+import math
+from schedules.cpu.model.scratch import allowance
 import functools
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from adjoint.ir.expr import Tensor
 from schedules.cpu import moves
@@ -29,6 +31,8 @@ class CpuSpace(Space[CpuConfig]):
             Profile(n, machine, sizes, is_patchy(n, group, outputs)) for n in group.nests
         ]
         sweep = group if isinstance(group, Sweep) else None
+        for profile in self.profiles:
+            profile.is_frugal = not sweep and allowance(group.nests, outputs, sizes) < math.inf
         self._model = HardwareModel(self.profiles, outputs, machine, sweep)
         self._shared, self._machine = [a.name for a in group.shared], machine
 
@@ -83,7 +87,15 @@ class CpuSpace(Space[CpuConfig]):
     def _refined(self, config: CpuConfig) -> CpuConfig:
         for step in (self._best_tilings, self._best_blocking, self._best_tilings):
             config = step(config)
+        if self._model.extravagance(config) > 1:
+            config = descend(config, [self._with_fewer_copies], self.estimate, _LEAST_GAIN)
         return config
+
+    def _with_fewer_copies(self, config: CpuConfig) -> Iterator[CpuConfig]:
+        """Each with the blocks that suit it, as memory saved on a copy allows larger ones."""
+        for n, tiling in enumerate(config.tilings):
+            for operand, _ in tiling.packs:
+                yield self._best_blocking(config.with_tiling(n, tiling.with_pack(operand, None)))
 
     def _tiling_cost(self, n: int, blocking: Blocking) -> Callable[[Tiling], float]:
         return lambda tiling: self._model.nest(n, tiling, blocking)["cycles"]

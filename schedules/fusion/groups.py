@@ -19,6 +19,7 @@ from schedules.nests.nest import TIME, Nest, Write
 from schedules.work import Sizes, op_cost
 
 _MOST_NESTS = 24
+_LARGE_MATRIX = 2**16  # elements
 _SERIAL_WORK = 2**16  # less than this runs on one thread anyway
 _OPERATIONS_PER_BYTE = 64  # nests that do more for each shared byte gain nothing from a cache
 
@@ -102,12 +103,12 @@ def _slice_length(position: Expr, candidate: Expr) -> int:
     return step if rest.lo >= 0 and rest.hi < step else 0
 
 
-def group_nests(groups: Sequence[Flow], sizes: Sizes, workers: int) -> list[Flow]:
-    """`workers` is how many independent blocks the target needs to be busy."""
-    return merge_greedily(groups, Group, lambda a, b: _merged(a, b, sizes, workers))
+def group_nests(groups: Sequence[Flow], sizes: Sizes, workers: int, huge: int) -> list[Flow]:
+    """`workers` independent blocks keep the target busy. Over `huge` bytes must not be stored."""
+    return merge_greedily(groups, Group, lambda a, b: _merged(a, b, sizes, workers, huge))
 
 
-def _merged(first: Group, second: Group, sizes: Sizes, workers: int) -> Offer[Group] | None:
+def _merged(first: Group, second: Group, sizes: Sizes, workers: int, huge: int) -> Offer[Group] | None:
     if len(first.nests) + len(second.nests) > _MOST_NESTS:
         return None
     flowing = [tensor for tensor in second.inputs if tensor in first.outputs]
@@ -125,7 +126,12 @@ def _merged(first: Group, second: Group, sizes: Sizes, workers: int) -> Offer[Gr
     saved = sum(2 * sizes.bytes(t) for t in flowing)
     saved += sum(sizes.bytes(t) for t in common if set(pairs) <= set(pairings[t]))
     touching = [n for n in first.nests + second.nests if {*binding} & {*n.inputs, *n.outputs}]
-    if max(_work(nest, sizes) for nest in touching) > _OPERATIONS_PER_BYTE * saved:
+    # A group that holds a huge tensor takes in all that keeps its blocks, lest that be stored.
+    holders = (g for g in (first, second) if any(sizes.bytes(t) > huge for t in g.outputs))
+    urged = any(len(g.shared) == len(pairs) or sizes.bytes(binding[0]) > huge for g in holders)
+    if not urged and max(_work(nest, sizes) for nest in touching) > _OPERATIONS_PER_BYTE * saved:
+        return None
+    if not urged and any(_picks_matrices(nest, sizes) for nest in touching):
         return None
     names = [axis(f"g{n}", mine.extent) for n, (mine, _) in enumerate(pairs)]
     mine, theirs = (dict(zip(side, names, strict=True)) for side in zip(*pairs, strict=True))
@@ -160,6 +166,15 @@ def _work(nest: Nest, sizes: Sizes) -> float:
     varying = [e for e in walk(nest.values) if every_axis <= e.vars]
     points = live_points(nest.axes, masks_in(nest.where), sizes)
     return points * max(sum(map(op_cost, varying)), 1.0) / 2
+
+
+def _picks_matrices(nest: Nest, sizes: Sizes) -> bool:
+    """Whether data picks a large operand, which must then be cut into blocks of its own."""
+    return any(
+        sizes.points(a for at in read.args if not at.tensors for a in at.vars) >= _LARGE_MATRIX
+        for read in nest.reads
+        if any(at.tensors for at in read.args) and len(read.vars) < len(nest.axes)
+    )
 
 
 def _is_dense(access: Expr) -> bool:

@@ -51,6 +51,7 @@ SCAN_KNOBS: dict[str, tuple[object, ...]] = {
 }
 
 _CACHED_BYTES = 2**18
+_HUGE_BYTES = 2**24
 
 
 def knobs_of(program: Program) -> dict[str, tuple[Any, ...]]:
@@ -118,7 +119,7 @@ def _fused(
     if knobs["siblings"] != "apart":
         flows = merge_siblings(flows, outputs, sizes, crossed=knobs["siblings"] == "crossed")
     flows = each(flows, Nest, lambda nest: [Group.of(nest)])
-    flows = group_nests(flows, sizes, workers) if knobs["groups"] else flows
+    flows = group_nests(flows, sizes, workers, max(largest, _HUGE_BYTES)) if knobs["groups"] else flows
     needed = set(program.outputs).union(*(flow.inputs for flow in flows))
     return each(flows, TimeLoop, lambda loop: finished(loop, needed, breadth))
 

@@ -22,7 +22,7 @@ _SMALLEST_MATRIX = 1024
 _FEWEST_ROWS = 8  # for each matrix, on average
 _LEAST_REUSE = 16  # of an operand that is gathered
 _RUN = 64  # items that are counted together
-_LONGEST_TILE = 256
+_LONGEST_TILE = 512
 
 
 class _Choice(NamedTuple):
@@ -104,7 +104,7 @@ class _Router:
         self._shape = [a.extent for a in choice.rows]
         rows, keys = element_count(self._shape), choice.count + 1
         typical = sizes.of(rows) // max(sizes.of(choice.count), 1)
-        self._length = length = min(max(2 ** (typical.bit_length() - 2), 16), _LONGEST_TILE)
+        self._length = length = min(max(2 ** (typical.bit_length() - 1), 16), _LONGEST_TILE)
         self._tiles = tiles = rows // length + keys
 
         def key_at(n: Expr) -> Expr:

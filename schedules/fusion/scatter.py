@@ -9,6 +9,7 @@ from schedules.work import Sizes
 
 _SHORTEST_SOLVED = 8
 _LARGEST_DUPLICATED_BYTES = 2**17
+_WIDEST_UNDIVIDED_ROW = 2**13  # threads share out the columns of a wider one, which is even
 
 
 def solve_one_hot(nest: Nest, sizes: Sizes) -> Nest:
@@ -72,6 +73,8 @@ def partitioned(nest: Nest, parts: int, sizes: Sizes) -> Nest:
     """
     write = nest.writes[0]
     if not write.cover or parts == 1 or sizes.bytes(write.tensors[0]) <= _LARGEST_DUPLICATED_BYTES:
+        return nest
+    if sizes.points(a for a in nest.axes if a in write.owned) >= _WIDEST_UNDIVIDED_ROW:
         return nest
     dim = next(n for n, position in enumerate(write.cover) if position.vars)
     spare, row = write.cover[dim], write.index[dim]

@@ -88,6 +88,10 @@ class Band:
         """The length that it sweeps while the axes cover their ranges."""
         return self.width + sum(s * (ranges[a] - 1) for a, s in self.slopes.items() if a != without)
 
+    def on_edges(self, ranges: Mapping[str, float]) -> float:
+        """Of the boxes that meet it, the share that are partly outside."""
+        return min(2 - 2 * self.width / self.reach(ranges), 1)
+
 
 def bands_of(masks: Iterable[Expr], sizes: Sizes) -> list[Band]:
     by_axes: dict[frozenset[Expr], list[Expr]] = defaultdict(list)

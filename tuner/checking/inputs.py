@@ -6,7 +6,7 @@ import numpy as np
 
 from adjoint.ir.evaluate import shape_at
 from adjoint.ir.expr import Expr, Tensor
-from adjoint.ir.input_ranges import drawn, integer_ranges
+from adjoint.ir.input_ranges import drawn, integer_ranges, rising
 from adjoint.ir.stage import Node
 from tuner.checking.place import Place, Placed, size_of
 
@@ -25,11 +25,13 @@ def draw_inputs(
     run: Callable[[list[Placed]], Sequence[Placed]],
 ) -> list[Placed]:
     """Indices in range, and floats from the first domains on which `run` stays informative."""
-    ranges = integer_ranges(inputs, stages, sizes)
+    ranges, in_order = integer_ranges(inputs, stages, sizes), rising(inputs, stages)
 
     def draw(position: int, domain: tuple[float, float] | None) -> Placed:
         tensor, rng = inputs[position], np.random.default_rng([seed, position])
         shape = shape_at(tensor, sizes)
+        if tensor in in_order and shape:
+            return place.put(np.sort(drawn(rng, tensor.dtype, shape, ranges[tensor])))
         count = min(int(np.prod(shape)), _PERIOD)
         return place.tiled(drawn(rng, tensor.dtype, [count], ranges.get(tensor, domain)), shape)
 

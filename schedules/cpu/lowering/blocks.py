@@ -1,5 +1,6 @@
 """Runs a group of nests block by block, on threads, with scratch shrunk to one block."""
 
+from schedules.cpu.overwriting import overwrites
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,6 +37,7 @@ def lower_blocks(
     for n, (profile, tiling) in enumerate(zip(profiles, config.tilings, strict=True)):
         timing = sweep.timings[n] if sweep else None
         builder.add(profile, tiling, needed, fresh_tensors(nests, n), timing)
+    builder.steps.overwrites = {} if sweep else overwrites(nests, needed)
     return lowering.depth(0, _in_rings(builder.steps, sweep) if sweep else builder.steps, TRUE)
 
 
@@ -73,6 +75,9 @@ class _Lowering:
     def depth(self, depth: int, steps: Steps, facts: Expr) -> Statement:
         scratch = [tensor for tensor, home in steps.scratch.items() if home == depth]
         shrunk = {tensor: self._shrunk(tensor, depth, steps) for tensor in scratch}
+        for new, old in steps.overwrites.items():
+            if new in shrunk and old in shrunk and shrunk[new].shape == shrunk[old].shape:
+                shrunk[new] = shrunk[old] if steps.sliced.get(new) == steps.sliced.get(old) else shrunk[new]
         steps = _rewritten(steps, depth, lambda exprs: build.redirect(exprs, shrunk), shrunk)
         once = (step for step in steps.before[depth] if not step.timing)
         body = [statement for step in once for statement in self._run(step, depth, facts)]
@@ -83,7 +88,7 @@ class _Lowering:
                 self._threads(steps) if depth < self._parallel else self._loop(depth, steps, facts)
             )
         body += [s for step in steps.after[depth] for s in self._run(step, depth, facts)]
-        return Allocate(list(shrunk.values()), body)
+        return Allocate(list(dict.fromkeys(shrunk.values())), body)
 
     def _steps(self, sweep: Sweep, steps: Sequence[Step], facts: Expr) -> Statement:
         turns = []
@@ -93,15 +98,14 @@ class _Lowering:
                 one = replace(
                     step, nest=_one_row(step.nest), exact=step.exact and _one_row(step.exact)
                 )
-                turns.append((step.timing, row, self._run_step(one, facts)))
+                turns.append((step.timing, row, self._run(one, 1, facts)))
         return stepped(sweep.step, turns)
 
-    def _run_step(self, step: Step, facts: Expr) -> list[Statement]:
-        if not step.split:
-            return self._run(step, 1, facts)
+    def _run_shared(self, step: Step, split: tuple[str, int], facts: Expr) -> list[Statement]:
         profile = Profile(step.nest, self._machine, self._sizes)
-        threads = _Lowering(profile, Blocking((step.split,), 1), self._machine)
-        return [threads.depth(0, Steps([[], [replace(step, timing=None)]], [[], []]), facts)]
+        threads = _Lowering(profile, Blocking((split,), 1), self._machine)
+        part = replace(step, timing=None, split=None)
+        return [threads.depth(0, Steps([[], [part]], [[], []]), facts)]
 
     def _threads(self, steps: Steps) -> list[Statement]:
         counters = self._counters[: self._parallel]
@@ -198,6 +202,8 @@ class _Lowering:
         return Tensor(tensor.name, tuple(shape), tensor.dtype)
 
     def _run(self, step: Step, depth: int, facts: Expr) -> list[Statement]:
+        if step.split and any(a.name == step.split[0] for a in step.nest.axes):
+            return self._run_shared(step, step.split, facts)
         if step.tiling is None:
             return self._run_plainly(step.nest, step.masking, depth, facts)
         body = tiled(step.nest, step.tiling, step.lanes, facts, step.masking)
@@ -265,4 +271,4 @@ def _rewritten(
         [[step_of(step) for step in part] if n >= depth else [] for n, part in enumerate(parts)]
         for parts in (steps.before, steps.after)
     )
-    return Steps(before, after, steps.scratch, steps.sliced)
+    return replace(steps, before=before, after=after)

@@ -42,6 +42,7 @@ class Steps:
     after: list[list[Step]]
     scratch: dict[Tensor, int] = field(default_factory=dict)  # the depth at which each lives
     sliced: dict[Tensor, set[int]] = field(default_factory=dict)  # dimensions cut to a block
+    overwrites: dict[Tensor, Tensor] = field(default_factory=dict)
 
 
 class StepBuilder:

@@ -212,7 +212,7 @@ class _Tiler:
     ) -> list[tuple[Expr, Expr, _Pending]]:
         """A condition becomes bounds. Only the steps at the edges of a mask test each point."""
         some = clear = Bounds(const(0), var.extent)
-        edges = []
+        edges, searched = [], []
         for condition in pending.open:
             settled = self._is_settled(condition, depth + 1)
             plain = settled and (self._is_uniform(condition) or self._is_long(condition))
@@ -222,18 +222,21 @@ class _Tiler:
             some &= (own := solved(reach.holds(_in_full([condition]), everywhere=False), var))
             if settled and own.exact and not self._needs_points(condition):
                 pending = pending.without([condition])
-            elif settled and own.exact and self._masking:
+            elif own.exact and self._masking and self._is_last_bound(condition, depth):
                 throughout = solved(reach.holds(_in_full([condition]), everywhere=True), var)
                 if throughout.exact:
                     clear &= throughout
-                    edges.append(condition)
-        if not edges:
+                    (edges if settled else searched).append(condition)
+        if not edges + searched:
             return [(some.start, some.stop, pending)]
         first = build.minimum(build.maximum(clear.start, some.start), some.stop)
         last = build.maximum(build.minimum(clear.stop, some.stop), first)
         before = [] if clear.start.equals(0) else [(some.start, first, pending.masking(edges))]
         after = [] if clear.stop is var.extent else [(last, some.stop, pending.masking(edges))]
-        return [*before, (first, last, pending.without(edges)), *after]
+        return [*before, (first, last, pending.without(edges + searched)), *after]
+
+    def _is_last_bound(self, condition: Expr, depth: int) -> bool:
+        return not any(can_bound(condition, level.axis) for level in self.levels[depth + 1 :])
 
     def _is_long(self, condition: Expr) -> bool:
         """Whether a condition such as j <= i rules out whole tiles, not just a window's edge."""

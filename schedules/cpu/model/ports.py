@@ -79,15 +79,15 @@ class CoreModel:
             skips = profile.masking is Masking.PATCHY or all(map(placement.resumes, waiting))
             for band in (band for band in profile.bands if name in band.slopes and skips):
                 if name in band.searched:
-                    cycles += FITTED.mask_test * self._runs[depth] * share
+                    clear = band.slopes.keys() - band.searched <= set(self._loops[:depth])
+                    tested = band.on_edges(rows) if clear else 1
+                    cycles += FITTED.mask_test * self._runs[depth] * share * tested
                 else:
                     read = math.prod(rows[a] for a in band.searched)
                     cycles += self._runs[depth - 1] * share * (FITTED.bounds + read)
             share = profile.share(box) if skips else share
             self._runs[depth] *= share
-        # The tiles on a mask's edges test each point.
-        inner = min(max(2 * profile.share(dict.fromkeys(box, 1)) / profile.share(box) - 1, 0), 1)
-        self._on_edges = 1 - inner
+        self._on_edges = max(band.on_edges(box) for band in profile.bands)
         return cycles
 
     def cycles(self) -> float:

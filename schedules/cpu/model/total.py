@@ -1,5 +1,6 @@
 """The hardware model: the time of a config, and the terms that make it up."""
 
+from schedules.cpu.model.scratch import ScratchModel
 import math
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from schedules.fusion.scans.sweep import Sweep
 from schedules.machine import Machine
 
 _HERTZ = 3e9
+_MARGIN = 0.98  # for padding and small helpers
 
 
 class HardwareModel:
@@ -29,13 +31,27 @@ class HardwareModel:
         self._traffic = TrafficModel(profiles, needed, machine, sweep.rings if sweep else ())
         self._fresh = [fresh_tensors([p.nest for p in profiles], n) for n in range(len(profiles))]
         self._shares = [sweep.share(n) if sweep else 1.0 for n in range(len(profiles))]
+        self._scratch = None if sweep else ScratchModel(profiles, needed)
+        self._held: dict[tuple[int, Tiling, Blocking], float] = {}
         self._nests: dict[tuple[int, Tiling, Blocking], dict[str, float]] = {}
 
     def seconds(self, config: CpuConfig) -> float:
         cycles = sum(
             self.nest(n, t, config.blocking)["cycles"] for n, t in enumerate(config.tilings)
         )
+        cycles *= self.extravagance(config)
         return (cycles + FITTED.launch * (config.blocking.parallel > 0) + 100) / _HERTZ
+
+    def extravagance(self, config: CpuConfig) -> float:
+        """A factor on the time, so that a config keeps to its allowance of memory if it can."""
+        if self._scratch is None or self._scratch.allowance == math.inf:
+            return 1.0
+        keys = [(n, tiling, config.blocking) for n, tiling in enumerate(config.tilings)]
+        for n, tiling, blocking in (key for key in keys if key not in self._held):
+            placement = Placement(self._profiles[n], tiling, blocking, self._fresh[n])
+            self._held[n, tiling, blocking] = self._scratch.held(placement)
+        excess = sum(map(self._held.__getitem__, keys)) / (_MARGIN * self._scratch.allowance)
+        return 1.0 if excess <= 1 else 0.25 + excess
 
     def features(self, config: CpuConfig) -> dict[str, float]:
         """Each nest's terms, weighted by its share of the time."""
@@ -88,7 +104,8 @@ class HardwareModel:
             share = min(share * (1 + FITTED.unevenness * machine.cores / units), 1)
         (copies, launches), results = traffic.copies(placement), traffic.results(placement)
         if placement.step_split:
-            share, launches = 1 / machine.cores, launches + round(math.prod(placement.trips))
+            uneven = any(placement.step_split[0] in band.slopes for band in profile.bands)
+            share, launches = (0.9 if uneven else 1 / machine.cores), launches + round(math.prod(placement.trips))
         code = core.instructions * FITTED.remainder_code**placement.remainders
         cycles = (block * math.prod(placement.trips) + copies) * share + results
         cycles = cycles * (1 + code / FITTED.doubling_code) + launches * FITTED.launch

@@ -91,7 +91,7 @@ class CudaFunctionBuilder(FunctionBuilder):
         def tell(flag: Expr, number: Expr) -> Any:
             written = tirx.BufferStore(word, (first + number.value).astype("int32"), [0])
             trap = tirx.Evaluate(tirx.call_extern("int32", "__trap"))
-            is_set = tirx.BufferLoad(self._values.buffers[flag.value], [0]) != 0
+            is_set = tirx.BufferLoad(self._values.buffers[flag.value], [0]) > 0
             return tirx.IfThenElse(is_set, tirx.IfThenElse(address == 0, trap, written), None)
 
         # The first check speaks last, as on a CPU it is the one that is heard.

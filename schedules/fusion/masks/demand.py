@@ -4,6 +4,7 @@ s[i, j] = sum(q[i, d] * k[j, d] for d)       ->    ... for d where j <= i
 m[i] = max(s[i, j] for j where j <= i)
 """
 
+from schedules.fusion.masks.forms import candidates_in
 import functools
 from collections import defaultdict
 from collections.abc import Collection
@@ -11,7 +12,7 @@ from dataclasses import replace
 
 from adjoint.ir import build
 from adjoint.ir.expr import TRUE, Expr, Tensor, walk
-from adjoint.ir.stage import Nodes, Stage
+from adjoint.ir.stage import Nodes, Stage, equations_in
 from schedules.nests.masks import assuming, masks_in, masks_of
 
 Masks = list[Expr]
@@ -20,7 +21,7 @@ Masks = list[Expr]
 def only_what_is_read(graph: Nodes, whole: Collection[Tensor]) -> Nodes:
     """The tensors in `whole` are needed everywhere."""
     uses: dict[Tensor, list[tuple[Expr, Masks]]] = defaultdict(list)
-    needed, result = set(whole), []
+    needed, result, graph = set(whole), [], _bounds_first(graph)
     place = {tensor: n for n, node in enumerate(graph) for tensor in node.outputs}
     for n, node in reversed(list(enumerate(graph))):
         if not (stage := node.equation):
@@ -45,6 +46,18 @@ def without_repeated_masks(stage: Stage) -> Stage:
         return replace(stage, values=tuple(assuming(masks, stage.values)))
     condition, value, zero = stage.values[0].args
     return replace(stage, values=(build.select(condition, assuming(masks, [value])[0], zero),))
+
+
+def _bounds_first(graph: Nodes) -> Nodes:
+    """What masks read is computed as early as it can be, so that more stages can use them."""
+    masks = (m for s in equations_in(graph) for m in masks_in(s.where) + candidates_in(s.values))
+    pending, early = [tensor for mask in masks for tensor in mask.tensors], set()
+    producers = {tensor: n for n, node in enumerate(graph) for tensor in node.outputs}
+    while pending:
+        if (n := producers.get(pending.pop())) is not None and n not in early:
+            early.add(n)
+            pending += graph[n].inputs
+    return [graph[n] for n in sorted(range(len(graph)), key=lambda n: n not in early)]
 
 
 def _restricted(stage: Stage, masks: Masks) -> Stage:
