@@ -18,6 +18,8 @@ from adjoint.ir.tvm.to_te import Exporter
 from adjoint.ir.tvm.walks import producers_first, sources_of
 
 GATE_TAG = "adjoint.gate"
+QUADRATIC_TAG = "adjoint.quadratic"
+"""A stage that visits every term of a reduction once for each of them."""
 
 
 class Graph:

@@ -54,7 +54,9 @@ def rows_of(offsets: Tensor, count: int) -> Tensor:
 
 
 def bags(h: Tensor, weights: Tensor, columns: Tensor, offsets: Tensor) -> Tensor:
-    return functional.embedding_bag(columns, h, offsets[:-1], mode="sum", per_sample_weights=weights)
+    return functional.embedding_bag(
+        columns, h, offsets[:-1], mode="sum", per_sample_weights=weights
+    )
 
 
 def added(h: Tensor, weights: Tensor, columns: Tensor, rows: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ the search.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tuner.errors import HardwareError, LogError, LogWarning, TuningError
+from tuner.errors import CostWarning, HardwareError, LogError, LogWarning, TuningError
 
 if TYPE_CHECKING:
     from tuner import buffers as buffers
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tuner.search.tune import tune
 
 __all__ = [
+    "CostWarning",
     "HardwareError",
     "Kernel",
     "LogError",

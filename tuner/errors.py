@@ -15,3 +15,7 @@ class HardwareError(RuntimeError):
 
 class TuningError(RuntimeError):
     """Tuning could not measure any valid candidate."""
+
+
+class CostWarning(UserWarning):
+    """A gradient takes far more work than its forward pass."""

@@ -9,7 +9,17 @@ import numpy as np
 
 from adjoint.ir import build, index
 from adjoint.ir.evaluate import Array, evaluate, shape_at
-from adjoint.ir.expr import INDEX, Expr, Tensor, axis, const, dtype_range, is_float, numpy_dtype, walk
+from adjoint.ir.expr import (
+    INDEX,
+    Expr,
+    Tensor,
+    axis,
+    const,
+    dtype_range,
+    is_float,
+    numpy_dtype,
+    walk,
+)
 from adjoint.ir.stage import Node, Stage, equations_in
 
 _PLAIN_BOUND = 8

@@ -8,7 +8,7 @@ from typing import Any
 from adjoint.cotangent import Cotangent
 from adjoint.errors import NotDifferentiableError
 from adjoint.gather import Names
-from adjoint.graph import Graph
+from adjoint.graph import QUADRATIC_TAG, Graph
 from adjoint.ir import build, reducers
 from adjoint.ir.build import eq, select
 from adjoint.ir.expr import INDEX, Expr, Tensor, const
@@ -49,13 +49,13 @@ def _position(reduce_axes: Sequence[Expr]) -> Expr:
 
 
 def _reduce_again(
-    graph: Graph, stage: Stage, suffix: str, reducer: Reducer, values: Sequence[Expr]
+    graph: Graph, stage: Stage, suffix: str, reducer: Reducer, values: Sequence[Expr], tag: str = ""
 ) -> list[Expr]:
     """Reads of another reduction over the same points."""
     shape = tuple(a.extent for a in stage.axes)
     name = f"{stage.outputs[0].name}_{suffix}"
     outputs = tuple(Tensor(name, shape, dtype) for dtype in reducer.dtypes)
-    graph.add(replace(stage, outputs=outputs, values=tuple(values), reducer=reducer))
+    graph.add_tagged(replace(stage, outputs=outputs, values=tuple(values), reducer=reducer), tag)
     return [tensor[stage.axes] for tensor in outputs]
 
 
@@ -144,7 +144,7 @@ def _between_neighbours(graph: Graph, stage: Stage, reducer: Reducer) -> list[Ex
 
     def side(name: str, condition: Expr) -> list[Expr]:
         part = Stage(stage.outputs, axes, (), others, where=condition & where)
-        return _reduce_again(graph, part, name, skipping, [*values, present])
+        return _reduce_again(graph, part, name, skipping, [*values, present], QUADRATIC_TAG)
 
     states = side("before", there < here), [*stage.values, present], side("after", there > here)
     return reducer.combine(reducer.identity, functools.reduce(skipping.combine, states)[:-1])

@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import te, topi
 
+from adjoint.graph import QUADRATIC_TAG
 from adjoint.ir.expr import is_float
 from adjoint.rules.options import recover_options
 from adjoint.rules.reductions import PRODUCT_TYPE, factor_summaries, product_of_others
@@ -92,7 +93,7 @@ class _Scatter:
             same = self.target(*u[:axis], k, *u[axis + 1 :])[axis] == self.target(*u)[axis]
             return te.sum(te.all(k >= u[axis], same).astype(head.dtype), axis=k)
 
-        later = te.compute(self.updates.shape, halvings, name="later_updates")
+        later = te.compute(self.updates.shape, halvings, name="later_updates", tag=QUADRATIC_TAG)
         half = te.const(0.5, head.dtype)
         d_updates = te.compute(
             later.shape, lambda *u: head(*self.target(*u)) * te.power(half, later(*u)), "gradient"

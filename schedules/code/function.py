@@ -21,6 +21,7 @@ from schedules.code.statements import (
     Let,
     Loop,
     Perform,
+    Prefetch,
     Require,
 )
 from schedules.code.storage import Slot, assign_slots
@@ -111,6 +112,11 @@ class FunctionBuilder:
                 emitted = self._allocate(statement)
             case Perform(call):
                 emitted = tirx.Evaluate(values.scalar(call))
+            case Prefetch(tensor, position):
+                element = tirx.BufferLoad(values.buffers[tensor], [values.scalar(position)])
+                reading_data_soon = [tirx.IntImm("int32", n) for n in (0, 3, 1)]
+                hint = ir.Op.get("tirx.prefetch"), tirx.address_of(element), *reading_data_soon
+                emitted = tirx.Evaluate(tirx.call_intrin("void", *hint))
             case Require(condition, error, message):
                 holds = values.scalar(condition)
                 emitted = tirx.AssertStmt(holds, ir.StringImm(error), [ir.StringImm(message)])
@@ -160,7 +166,8 @@ class FunctionBuilder:
 
     def _opaque(self, stage: Opaque) -> Any:
         """The extern operator's own body, on views of our buffers."""
-        function = _flattening()(tvm.IRModule({"main": stage.op}))["main"]
+        # With variables of its own, as a program may hold it twice.
+        function = _flattening()(tvm.IRModule({"main": s_tir.renew_defs(stage.op)}))["main"]
         declarations, views = [], {}
         for param, tensor in zip(function.params, stage.inputs + stage.outputs, strict=True):
             for old, extent in zip(param.ty.shape, tensor.shape, strict=True):

@@ -79,6 +79,14 @@ class Perform:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """A hint that this element will be read. It may lie outside the tensor."""
+
+    tensor: Tensor
+    position: Expr
+
+
+@dataclass(frozen=True)
 class Require:
     """On the host: unless `condition` holds, the call ends with the Python exception `error`."""
 
@@ -87,7 +95,7 @@ class Require:
     message: str
 
 
-Statement = Assign | Loop | Grid | Let | If | Allocate | Perform | Require | Opaque
+Statement = Assign | Loop | Grid | Let | If | Allocate | Perform | Prefetch | Require | Opaque
 Block = Sequence[Statement]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from schedules.nests.nest import TIME
@@ -23,6 +23,8 @@ class Tiling:
     order: tuple[str, ...]  # loops, outermost first
     tile: tuple[tuple[str, int], ...] = ()  # points, or vectors, held in registers at once
     packs: tuple[tuple[int, str], ...] = ()
+    stretch: tuple[str, int] | None = None  # a loop around all the others, over parts of an axis
+    prefetch: bool = False  # rows that data picks, and columns that a loop walks down
 
     def count(self, name: str) -> int:
         return dict(self.tile).get(name, 1)
@@ -32,11 +34,11 @@ class Tiling:
 
     def with_tile(self, counts: Mapping[str, int]) -> Tiling:
         tile = tuple(sorted((a, n) for a, n in (dict(self.tile) | dict(counts)).items() if n > 1))
-        return Tiling(self.vector, self.order, tile, self.packs)
+        return replace(self, tile=tile)
 
     def with_pack(self, operand: int, pack: str | None) -> Tiling:
         packs = sorted((n, p) for n, p in (dict(self.packs) | {operand: pack}).items() if p)
-        return Tiling(self.vector, self.order, self.tile, tuple(packs))
+        return replace(self, packs=tuple(packs))
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class CpuConfig:
                 "tile": dict(tiling.tile),
                 "pack": {str(operand): pack for operand, pack in tiling.packs},
             }
+            | ({"stretch": dict([tiling.stretch])} if tiling.stretch else {})
+            | ({"prefetch": True} if tiling.prefetch else {})
             for tiling in self.tilings
         ]
         return {"parallel": levels[:parallel], "serial": levels[parallel:], "nests": nests}
@@ -82,6 +86,8 @@ class CpuConfig:
                     tuple(nest["order"]),
                     tuple(sorted((a, positive(n)) for a, n in nest["tile"].items())),
                     tuple(sorted((int(n), pack) for n, pack in nest["pack"].items())),
+                    next(((a, positive(n)) for a, n in nest.get("stretch", {}).items()), None),
+                    bool(nest.get("prefetch")),
                 )
                 for nest in config["nests"]
             )

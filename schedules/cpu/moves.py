@@ -14,6 +14,7 @@ _COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14, 16)
 _MOST_TILE_WORK = 2400  # instructions in one unrolled tile
 _MOST_TILE_POINTS = 160
 _MOST_LEVELS = 4
+_STRETCHES = (128, 256, 512, 1024)
 _RANKING_WORK = 16  # instructions of an insertion, for each part of the state
 _WORTH_PACKING = 128.0  # uses of each element
 
@@ -44,8 +45,27 @@ def is_valid(tiling: Tiling, profile: Profile) -> bool:
         and set(tiling.order) == profile.axes.keys()
         and tiled <= profile.axes.keys() - profile.sequential - profile.stepped
         and (points == 1 or (points <= _MOST_TILE_POINTS and work <= _MOST_TILE_WORK))
+        and (not tiling.stretch or tiling.stretch in _stretches(tiling, profile))
         and all(n in range(len(profile.reads)) and pack in PACKS for n, pack in tiling.packs)
     )
+
+
+def _stretches(tiling: Tiling, profile: Profile) -> list[tuple[str, int]]:
+    """Where blocks hold whole rows, a long sum may run in parts whose operands stay in cache."""
+    if (
+        not profile.is_frugal
+        or len(profile.writes) > 1
+        or profile.long_sums[0]
+        or profile.sequential
+    ):
+        return []
+    long = (a for a in profile.reduced[0] if a.startswith("a") and a != tiling.vector)
+    return [
+        (name, length)
+        for name in sorted(long)
+        for length in _STRETCHES
+        if 4 * length <= profile.extents[name] and length % tiling.count(name) == 0
+    ]
 
 
 def _points(profile: Profile, tiling: Tiling, name: str, blocking: Blocking | None = None) -> int:
@@ -69,7 +89,8 @@ def tiling_seeds(profile: Profile, registers: int) -> Iterator[Tiling]:
     longest = min(max((profile.extents[name] for name in free), default=0), profile.lanes * 3 / 4)
     for vector in (name for name in free if profile.extents[name] >= longest):
         for reduced in dict.fromkeys(profile.reduced):
-            base = Tiling(vector, _natural_order(profile, reduced - profile.sequential))
+            order = _natural_order(profile, reduced - profile.sequential)
+            base = Tiling(vector, order, prefetch=profile.is_frugal or profile.gathers_rows)
             partners = [name for name in free if name != vector and name not in reduced]
             for tile in _register_tiles(base, profile, partners if reduced else [], registers):
                 if is_valid(tiling := base.with_tile(tile), profile):
@@ -181,6 +202,9 @@ def _tiling_moves(tiling: Tiling, profile: Profile, blocking: Blocking) -> Itera
         places = [rest.index(loops[0]), rest.index(loops[here - 1])] if here else []
         for there in places + [len(rest)] * (name != loops[-1]):
             yield replace(tiling, order=(*rest[:there], name, *rest[there:]))
+    if profile.is_frugal or profile.gathers_rows:
+        yield replace(tiling, prefetch=not tiling.prefetch)
+        yield from (replace(tiling, stretch=s) for s in (None, *_stretches(tiling, profile)))
     for n in range(len(profile.reads)):
         if _reuse(profile, n) >= 2 or profile.runs_along_time(profile.reads[n]):
             yield from (tiling.with_pack(n, pack) for pack in (None, *PACKS))

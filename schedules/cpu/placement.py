@@ -23,6 +23,11 @@ class Placement:
         self.profile, self.tiling, self.blocking, self.fresh = profile, tiling, blocking, fresh
         self.blocks = dict(blocking.levels)
         self.extents = {a: min(self.blocks.get(a, n), n) for a, n in profile.extents.items()}
+        self.stretches = 1.0
+        if tiling.stretch:
+            name, length = tiling.stretch
+            self.stretches = max(self.extents[name] / length, 1)
+            self.extents[name] = min(self.extents[name], length)
         self.lanes = lanes_for(tiling.along_vector(self.extents, 1), profile.lanes)
         counts = dict(tiling.tile)
         self.steps = {
@@ -114,7 +119,7 @@ class Placement:
         """Threads with no blocks of their own may share each one: (axis, length of a part)."""
         profile, cores = self.profile, self.profile.cores
         instructions = (2 + sum(profile.operations.values())) / self.lanes
-        large = math.prod(self.extents.values()) * instructions >= _WORTH_SPLITTING
+        large = math.prod(self.extents.values()) * self.stretches * instructions >= _WORTH_SPLITTING
         whole_steps = profile.stepped and not self.blocking.levels[1:]
         whole_blocks = profile.is_frugal and self.blocking.levels and not self.blocking.parallel
         if not (whole_steps or whole_blocks) or cores == 1 or not large:
@@ -148,7 +153,7 @@ class Placement:
         if profile.nest.writes[write].cover or profile.long_sums[write]:
             return True
         indexing = [n for n, a in enumerate(self.loops) if a in profile.indexed[write]]
-        outside = self.loops[: max(indexing, default=0)]
+        outside = self.loops[: max(indexing, default=0)] + [*(self.tiling.stretch or ())][:1]
         across_blocks = self._first_reduced_block(write) < len(self.blocking.levels)
         return across_blocks or any(a in profile.reduced[write] for a in outside)
 

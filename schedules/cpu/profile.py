@@ -22,6 +22,7 @@ from schedules.nests.shortcuts import droppable, without_zero_guard
 from schedules.work import LIBRARY_CALL, POLYNOMIAL, Sizes, op_cost
 
 _LONG_SUM = 2**15
+_NEAR_BYTES = 2**20
 
 
 class Masking(enum.IntEnum):
@@ -157,6 +158,20 @@ class Profile:
             for a, slope in band.slopes.items()
         }
         return ranges | reaches
+
+    def moving(self, access: Access) -> set[str]:
+        """The axes that take it to other elements, if only by moving the range of another."""
+        bands = (
+            band for band in self.bands if band.searched and access.strides.keys() & band.slopes
+        )
+        return set(access.strides).union(*(band.searched for band in bands))
+
+    @functools.cached_property
+    def gathers_rows(self) -> bool:
+        """Whether data picks long rows, one after another, from a table that is not in cache."""
+        tables = (a for a in self.reads + self.writes if SCATTERED in a.strides.values())
+        far = [a for a in tables if self.sizes.bytes(a.tensor) > _NEAR_BYTES]
+        return any(a.is_contiguous(name) for a in far for name in self.axes)
 
     def masks_on(self, operand: Operand) -> list[Expr]:
         """Those that say which elements of an operand are used."""

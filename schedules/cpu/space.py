@@ -1,14 +1,14 @@
 """The search for a CPU config: by turns on the blocks and on each nest's register tile."""
 
-import math
-from schedules.cpu.model.scratch import allowance
 import functools
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from adjoint.ir.expr import Tensor
 from schedules.cpu import moves
 from schedules.cpu.config import Blocking, CpuConfig, Tiling
+from schedules.cpu.model.scratch import allowance
 from schedules.cpu.model.total import HardwareModel
 from schedules.cpu.profile import Profile
 from schedules.fusion.groups import Group
@@ -176,3 +176,12 @@ class CpuSpace(Space[CpuConfig]):
 
     def to_json(self, point: CpuConfig) -> Config:
         return point.to_json()
+
+
+class UndividedSpace(CpuSpace):
+    """A large scatter without its ranges of rows: threads take columns, or private copies."""
+
+    marker = "undivided"
+
+    def to_json(self, point: CpuConfig) -> Config:
+        return point.to_json() | {self.marker: True}

@@ -9,7 +9,7 @@ from schedules.code.statements import Allocate, Block, Require, Statement, cell
 from schedules.cpu.emit.compiler import build_llvm
 from schedules.cpu.emit.emitter import CpuEmitter
 from schedules.cpu.lowering.blocks import lower_blocks
-from schedules.cpu.space import CpuSpace
+from schedules.cpu.space import CpuSpace, UndividedSpace
 from schedules.frontend.index_checks import message_of
 from schedules.fusion.groups import Group
 from schedules.fusion.masks.patches import with_needed_zeros
@@ -28,12 +28,17 @@ class CpuTask(GroupTask):
     ) -> None:
         group = with_needed_zeros(group, outputs).coalesced()
         self._machine, self._sizes = machine, sizes
+        self._undivided: Group | None = None
         if len(group.nests) == 1 and not isinstance(group, Sweep):
-            group = Group.of(partitioned(group.nests[0], machine.cores, sizes))
+            (whole,) = group.nests
+            group = Group.of(partitioned(whole, machine.cores, sizes))
+            self._undivided = None if group.nests[0] is whole else Group.of(whole).canonical()
         super().__init__(group.canonical(), group.inputs, outputs, group.summary)
 
     def make_spaces(self) -> list[CpuSpace]:
-        return [CpuSpace(self.group, self.outputs, self._machine, self._sizes)]
+        context = self.outputs, self._machine, self._sizes
+        undivided = [UndividedSpace(self._undivided, *context)] if self._undivided else []
+        return [CpuSpace(self.group, *context), *undivided]
 
     def lower(self, config: Config) -> Statement:
         space, point = self.parse(config)

@@ -38,13 +38,7 @@ def data_checks(program: Program) -> tuple[Program, dict[int, Tensor]]:
     for number, check in enumerate(program.checks):
         if check.reads_data:
             flags[number] = Tensor(f"strayed{number}", (), "int32")
-            total = reducers.simple("max", "int32") if check.axes else None
-            # With the identity as its other branch, the range of a ragged loop bounds this one too.
-            is_ragged = total and any(map(_compares_with_data, build.conjuncts(check.strays)))
-            value = build.select(
-                check.strays, const(1, "int32"), total.identity[0] if total and is_ragged else 0
-            )
-            stages.append(Stage((flags[number],), (), (value,), check.axes, total))
+            stages += _searches(check, flags[number])
     needed = dict.fromkeys(tensor for stage in stages for tensor in stage.inputs)
     for stage in reversed(program.stages):
         own = None if stage.outputs[0] in program.states else map_of(stage)
@@ -54,6 +48,22 @@ def data_checks(program: Program) -> tuple[Program, dict[int, Tensor]]:
             stages.insert(0, own)
     checking = replace(program, inputs=tuple(needed), outputs=tuple(flags.values()))
     return replace(checking, stages=tuple(stages), states={}), flags
+
+
+def _searches(check: Check, flag: Tensor) -> list[Stage]:
+    """In a ragged loop, a plain pass over all the indices nearly always settles it."""
+    one, largest = const(1, "int32"), reducers.simple("max", "int32")
+    parts = build.conjuncts(check.strays)
+    if not check.axes or not any(map(_compares_with_data, parts)):
+        value = build.select(check.strays, one, 0)
+        return [Stage((flag,), (), (value,), check.axes, largest if check.axes else None)]
+    anywhere = build.all_of(part for part in parts if not _compares_with_data(part))
+    fewer = tuple(a for a in check.axes if a in anywhere.vars)
+    suspect = replace(flag)
+    return [
+        *_searches(replace(check, axes=fewer, strays=anywhere), suspect),
+        Stage((flag,), (), (one,), check.axes, largest, (suspect[()] > 0) & check.strays),
+    ]
 
 
 def _compares_with_data(condition: Expr) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tvm import te
 
+from adjoint.graph import QUADRATIC_TAG
 from adjoint.ir.expr import Expr, Tensor, axis
 from adjoint.ir.scan import Scan, flattened
 from adjoint.ir.stage import Node, Nodes, Opaque, Stage, equations_in
@@ -33,6 +34,7 @@ class Program:
     key: str
     checks: tuple[Check, ...]
     states: dict[Tensor, int]  # of the scans, with their initial rows. Earlier stages read them
+    quadratic: dict[Tensor, str]  # the results of gradient stages that may be costly, by name
     raises: bool = True  # whether the checks run, on indices and on what masks assume
 
     @classmethod
@@ -75,7 +77,17 @@ class Program:
         names = tuple(t.name for t in inputs), tuple(t.name for t in outputs)
         checks = tuple(graph.checks.values())
         stages = tuple(graph.stages)
-        return cls(tuple(given), tuple(results), stages, sizes, *names, key, checks, graph.states)
+        return cls(
+            tuple(given),
+            tuple(results),
+            stages,
+            sizes,
+            *names,
+            key,
+            checks,
+            graph.states,
+            graph.quadratic,
+        )
 
     @property
     def scalar_sizes(self) -> tuple[Expr, ...]:
@@ -94,6 +106,7 @@ class _Graph:
         self.checks: dict[Expr, Check] = {}
         self.computed: list[Any] = []
         self.states: dict[Tensor, int] = {}
+        self.quadratic: dict[Tensor, str] = {}
 
     def add(self, op: Any) -> None:
         self.written += (stages := self._imported(op))
@@ -105,6 +118,8 @@ class _Graph:
             self._importer.te_tensors[tensor] = op.output(0)  # for its name
         elif stages and (reduction := as_reduction(op, stages[0])):
             stages = list(reduction)
+        if op.tag == QUADRATIC_TAG:
+            self.quadratic |= {stage.outputs[0]: op.name for stage in stages}
         self.stages += stages
 
     def _imported(self, op: Any) -> Nodes:

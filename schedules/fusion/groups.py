@@ -108,7 +108,9 @@ def group_nests(groups: Sequence[Flow], sizes: Sizes, workers: int, huge: int) -
     return merge_greedily(groups, Group, lambda a, b: _merged(a, b, sizes, workers, huge))
 
 
-def _merged(first: Group, second: Group, sizes: Sizes, workers: int, huge: int) -> Offer[Group] | None:
+def _merged(
+    first: Group, second: Group, sizes: Sizes, workers: int, huge: int
+) -> Offer[Group] | None:
     if len(first.nests) + len(second.nests) > _MOST_NESTS:
         return None
     flowing = [tensor for tensor in second.inputs if tensor in first.outputs]
@@ -131,7 +133,7 @@ def _merged(first: Group, second: Group, sizes: Sizes, workers: int, huge: int) 
     urged = any(len(g.shared) == len(pairs) or sizes.bytes(binding[0]) > huge for g in holders)
     if not urged and max(_work(nest, sizes) for nest in touching) > _OPERATIONS_PER_BYTE * saved:
         return None
-    if not urged and any(_picks_matrices(nest, sizes) for nest in touching):
+    if not urged and any(_needs_own_blocks(nest, second, sizes) for nest in touching):
         return None
     names = [axis(f"g{n}", mine.extent) for n, (mine, _) in enumerate(pairs)]
     mine, theirs = (dict(zip(side, names, strict=True)) for side in zip(*pairs, strict=True))
@@ -166,6 +168,14 @@ def _work(nest: Nest, sizes: Sizes) -> float:
     varying = [e for e in walk(nest.values) if every_axis <= e.vars]
     points = live_points(nest.axes, masks_in(nest.where), sizes)
     return points * max(sum(map(op_cost, varying)), 1.0) / 2
+
+
+def _needs_own_blocks(nest: Nest, reader: Group, sizes: Sizes) -> bool:
+    """Threads that share out the rows of a ragged loop cannot share those of a large scatter."""
+    scattered = (t for n in reader.nests for w in n.writes if w.cover for t in w.tensors)
+    is_ragged = any(mask.tensors for mask in masks_in(nest.where))
+    crowded = is_ragged and any(sizes.elements(tensor) >= _LARGE_MATRIX for tensor in scattered)
+    return crowded or _picks_matrices(nest, sizes)
 
 
 def _picks_matrices(nest: Nest, sizes: Sizes) -> bool:

@@ -119,7 +119,9 @@ def _fused(
     if knobs["siblings"] != "apart":
         flows = merge_siblings(flows, outputs, sizes, crossed=knobs["siblings"] == "crossed")
     flows = each(flows, Nest, lambda nest: [Group.of(nest)])
-    flows = group_nests(flows, sizes, workers, max(largest, _HUGE_BYTES)) if knobs["groups"] else flows
+    flows = (
+        group_nests(flows, sizes, workers, max(largest, _HUGE_BYTES)) if knobs["groups"] else flows
+    )
     needed = set(program.outputs).union(*(flow.inputs for flow in flows))
     return each(flows, TimeLoop, lambda loop: finished(loop, needed, breadth))
 

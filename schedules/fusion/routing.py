@@ -145,6 +145,10 @@ class _Router:
     def _row_at(self, number: Expr) -> dict[Expr, Expr]:
         return dict(zip(self._choice.rows, index.unravel(number, self._shape), strict=True))
 
+    def _clamped(self, row: Expr) -> Expr:
+        """It is in range anyway, but now provably."""
+        return build.minimum(build.maximum(row, 0), element_count(self._shape) - 1)
+
     def _added(self, stage: Stage) -> Callable[..., Expr]:
         self._stages.append(stage)
         return lambda *at: build.cast(stage.outputs[0][at], INDEX)
@@ -192,11 +196,16 @@ class _Router:
     def stages_for(self, stage: Stage, skips_tiles: bool) -> list[Stage]:
         choice, length = self._choice, self._length
         tile, r = axis("tile", self._tiles), axis("row", length)
-        point, filled = self._row_at(self._row(tile * length + r)), r < self._count(tile)
+        point, filled = (
+            self._row_at(self._clamped(self._row(tile * length + r))),
+            r < self._count(tile),
+        )
         moved = dict(point)
         for read in _operands(stage, choice):
             if _is_weight(read, choice):
                 moved[read] = build.substitute(read, {choice.key: self._owner(tile)})
+            elif skips_tiles and all(n.is_const for n in self._shape):
+                continue  # a CPU kernel gathers it as it packs
             else:
                 own = [
                     a for at in read.args for a in stage.axes + stage.reduce_axes if a in at.vars

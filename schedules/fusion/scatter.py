@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from adjoint.ir import build, index
 from adjoint.ir.expr import Expr, axis
+from schedules.nests.masks import masks_in
 from schedules.nests.nest import Nest
 from schedules.work import Sizes
 
 _SHORTEST_SOLVED = 8
 _LARGEST_DUPLICATED_BYTES = 2**17
+_CACHE_LINE = 16  # elements
 _WIDEST_UNDIVIDED_ROW = 2**13  # threads share out the columns of a wider one, which is even
 
 
@@ -74,7 +76,10 @@ def partitioned(nest: Nest, parts: int, sizes: Sizes) -> Nest:
     write = nest.writes[0]
     if not write.cover or parts == 1 or sizes.bytes(write.tensors[0]) <= _LARGEST_DUPLICATED_BYTES:
         return nest
-    if sizes.points(a for a in nest.axes if a in write.owned) >= _WIDEST_UNDIVIDED_ROW:
+    # Each part would have to walk every range of a ragged loop, or test every column's own row.
+    columns = [a for a in nest.axes if a in write.owned]
+    repeats = masks_in(nest.where) or any(at.tensors and at.vars & {*columns} for at in write.index)
+    if sizes.points(columns) >= (parts * _CACHE_LINE if repeats else _WIDEST_UNDIVIDED_ROW):
         return nest
     dim = next(n for n, position in enumerate(write.cover) if position.vars)
     spare, row = write.cover[dim], write.index[dim]

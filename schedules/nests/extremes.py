@@ -17,7 +17,7 @@ def meets_positions_in_order(nest: Nest, write: Write, digits: Sequence[Digit]) 
         return False
     position = build.cast(write.values[1], "int64")
     reduced = nest.reduced(write)
-    if position.tensors or not position.vars <= set(reduced):
+    if position.tensors or not position.vars.intersection(nest.axes) <= set(reduced):
         return False
     reach = 0
     for a, step, furthest in reversed([digit for digit in digits if digit[0] in reduced]):

@@ -21,6 +21,7 @@ from adjoint.ir.expr import numpy_dtype
 SEEDS = range(*map(int, os.environ.get("TE_ADJOINT_SEEDS", "0:48").split(":")))
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 WITH_SCANS = 100_000  # the first seed whose programs hold a te.scan
+SPARSE = 200_000  # from here they hold masks, ragged loops or top-k instead
 _NEIGHBOURS = 24
 _ONCE_FAILED = [704, 10029, 10094]
 
@@ -28,7 +29,12 @@ _ONCE_FAILED = [704, 10029, 10094]
 def drawn(seed, dtype):
     longest = (2, 6, 19)[seed % 3]
     return random_program(
-        random.Random(seed), dtype, longest, externs=True, scans=seed >= WITH_SCANS
+        random.Random(seed),
+        dtype,
+        longest,
+        externs=True,
+        scans=WITH_SCANS <= seed < SPARSE,
+        sparse=seed >= SPARSE,
     )
 
 
@@ -83,7 +89,12 @@ def strided(array, rng):
 
 
 @pytest.mark.parametrize(
-    "seed", [*SEEDS, *(WITH_SCANS + n for n in SEEDS[: len(SEEDS) // 2]), *_ONCE_FAILED]
+    "seed",
+    [
+        *SEEDS,
+        *(first + n for first in (WITH_SCANS, SPARSE) for n in SEEDS[: len(SEEDS) // 3]),
+        *_ONCE_FAILED,
+    ],
 )
 def test_a_random_program(seed):
     dtype, rng = DTYPES[seed % 4], np.random.default_rng(seed)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import adjoint
 import schedules
 import tuner
 from adjoint.ir.expr import Tensor, const
+from adjoint.ir.input_ranges import rising
 from benchmarks.masked import MASKED
 from benchmarks.ragged import RAGGED, segment_max
 from schedules.backend import backend_for
@@ -259,7 +261,31 @@ def scratch_of(workload, shapes):
 
 
 def test_scratch_is_linear_in_the_length():
-    short, long = (scratch_of(MASKED["window_attention"], [(2, n, 64)] * 3) for n in (8192, 81920))
-    assert long < 15 * short
+    for n in 8192, 81920:
+        arguments = 8 * (2 * n * 64 * 4)
+        assert scratch_of(MASKED["window_attention"], [(2, n, 64)] * 3) < 2 * arguments
     assert scratch_of(RAGGED["nearest_eight"], [(50_000, 3)] * 2) < 50_000 * 1000
     assert scratch_of(MASKED["linear_cross_entropy"], None) < 2048 * 32000 * 4 / 4
+
+
+def test_compile_names_a_gradient_that_is_far_costlier_than_its_forward_pass():
+    either = te.comm_reducer(lambda a, b: a + b - a * b, lambda dtype: te.const(0, dtype))
+
+    def step(length):
+        x, k = te.placeholder((8, length)), te.reduce_axis((0, length))
+        return tuner.training_step([x], te.compute((8,), lambda i: either(x[i, k], k), "noisy_or"))
+
+    with pytest.warns(tuner.CostWarning, match="'noisy_or_(before|after)' takes about"):
+        tuner.compile(*step(3000))
+    with warnings.catch_warnings(action="error"):
+        tuner.compile(*step(30))
+
+
+@pytest.mark.parametrize("name", ["csr", "documents"])
+def test_tuning_draws_sorted_offsets_and_keeps_the_values(name):
+    inputs, outputs, arrays, expected = derivatives(CASES[name], "float32", 1)
+    program = schedules.Program.from_te(inputs, outputs)
+    assert rising(program.inputs, program.stages) == {program.inputs[3]}
+    kernel = tuner.tune(inputs, outputs, trials=4, workers=1)
+    assert not kernel.tuning.failures
+    assert_same(kernel(*arrays), expected, 1e-4)

@@ -9,9 +9,11 @@ import tvm
 
 from schedules import Machine, Plan, Program, build
 from schedules.fingerprint import fingerprint
+from schedules.fusion.excess import costly_stages
 from schedules.task import ConfigError, Task
+from schedules.work import Sizes
 from tuner.building import cache
-from tuner.errors import LogWarning
+from tuner.errors import CostWarning, LogWarning
 from tuner.log.history import Choice, History, SizeValues
 from tuner.log.logfile import Index, Logs, paths_of
 from tuner.log.records import Config
@@ -45,6 +47,7 @@ def compile(
         raise ValueError(f"symbol must be a C identifier, not {symbol!r}")
     program, machine = Program.from_te(inputs, outputs), Machine.of(target)
     wanted = sizes_of(program, sizes) if sizes else None
+    warn_of_cost(program, wanted or ())
     if log is None:
         return kernel_for(program, machine, Choice(wanted or ()), symbol)
     paths = paths_of(log)
@@ -78,6 +81,18 @@ def compile(
             stacklevel=2,
         )
     return kernel
+
+
+def warn_of_cost(program: Program, sizes: SizeValues) -> None:
+    known = Sizes(dict(zip(program.sizes.values(), sizes, strict=False)))
+    for name, ratio in costly_stages(program, known).items():
+        warnings.warn(
+            f"the gradient stage {name!r} takes about {ratio:.0f} times the work of the others, "
+            "as it combines the other terms again for each term. Write the reduction with sums, "
+            "products, maxima or a scan, or give its gradient with override=",
+            CostWarning,
+            stacklevel=3,
+        )
 
 
 def sizes_of(program: Program, sizes: Mapping[str, int]) -> SizeValues:

@@ -11,7 +11,7 @@ from tvm import te
 
 from schedules import Machine, Program
 from schedules.resources import available_bytes, available_cores
-from tuner.building.compiler import kernel_for, sizes_of
+from tuner.building.compiler import kernel_for, sizes_of, warn_of_cost
 from tuner.files import PathLike
 from tuner.log import logfile, program_text
 from tuner.log.history import SizeValues
@@ -65,6 +65,7 @@ def tune(
     inputs, outputs = ([t] if isinstance(t, te.Tensor) else list(t) for t in (inputs, outputs))
     program = Program.from_te(inputs, outputs)
     arrays, at = _bind(program, examples, sizes)
+    warn_of_cost(program, at)
     path = None if log is None else Path(log).absolute()
     records: list[Record] = []
     if path:

@@ -15,10 +15,11 @@ class Accumulators:
     """One vector for each slot and each component of the reducer's state."""
 
     def __init__(
-        self, reducer: Reducer, slots: Sequence[TilePoint], lanes: int, in_order: bool
+        self, reducer: Reducer, slots: Sequence[TilePoint], lanes: int, in_order: bool, long: bool
     ) -> None:
         """`in_order` promises that an argmax sees increasing positions, which is cheaper."""
         self.reducer, self.slots, self._lanes, self._in_order = reducer, slots, lanes, in_order
+        self._long = long
         self._registers = {
             slot: [Tensor("acc", (const(lanes),), dtype) for dtype in reducer.dtypes]
             for slot in slots
@@ -40,6 +41,11 @@ class Accumulators:
 
     def gate(self, slot: TilePoint, values: Sequence[Expr]) -> Expr | None:
         """For a costly update that is seldom needed: whether any lane may need it."""
+        if self._in_order and self._long:
+            old, new = self.state(slot)[0], values[0]
+            return build.call(
+                "any_lane", ~(new <= old if self.reducer.kind == "argmax" else old <= new)
+            )
         if self.reducer.kind not in RANKINGS:
             return None
         entries, largest = ranking.entries_of(self.state(slot)), self.reducer.kind == "largest"

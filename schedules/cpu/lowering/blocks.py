@@ -1,6 +1,5 @@
 """Runs a group of nests block by block, on threads, with scratch shrunk to one block."""
 
-from schedules.cpu.overwriting import overwrites
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from schedules.cpu.config import Blocking, CpuConfig, Tiling
 from schedules.cpu.lowering.helper_nests import Step, StepBuilder, Steps
 from schedules.cpu.lowering.plain import plain_blocking, plain_tiling
 from schedules.cpu.lowering.tiles import tiled
+from schedules.cpu.overwriting import overwrites
 from schedules.cpu.placement import fresh_tensors
 from schedules.cpu.profile import Masking, Profile, natural_lanes
 from schedules.fusion.axes import split_divided, walk_forwards
@@ -77,7 +77,9 @@ class _Lowering:
         shrunk = {tensor: self._shrunk(tensor, depth, steps) for tensor in scratch}
         for new, old in steps.overwrites.items():
             if new in shrunk and old in shrunk and shrunk[new].shape == shrunk[old].shape:
-                shrunk[new] = shrunk[old] if steps.sliced.get(new) == steps.sliced.get(old) else shrunk[new]
+                shrunk[new] = (
+                    shrunk[old] if steps.sliced.get(new) == steps.sliced.get(old) else shrunk[new]
+                )
         steps = _rewritten(steps, depth, lambda exprs: build.redirect(exprs, shrunk), shrunk)
         once = (step for step in steps.before[depth] if not step.timing)
         body = [statement for step in once for statement in self._run(step, depth, facts)]

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from adjoint.ir import build
@@ -13,14 +14,17 @@ from schedules.code.statements import (
     Assign,
     If,
     Loop,
+    Prefetch,
     Statement,
     cell,
     lane,
+    lane_of,
     with_cells,
 )
 from schedules.cpu.config import Tiling
 from schedules.cpu.lowering.accumulators import Accumulators, TilePoint
 from schedules.cpu.lowering.loops import Level, Span, peeling_cuts, pieces
+from schedules.cpu.lowering.prefetching import lines_ahead
 from schedules.cpu.lowering.reach import Bounds, Reach, can_bound, solved
 from schedules.cpu.profile import Masking, lanes_for
 from schedules.nests.extremes import meets_positions_in_order
@@ -30,6 +34,7 @@ LONGEST_CHAIN = 256
 """Terms that a long sum adds in float32 before it moves them to float64."""
 
 _LARGEST_PEELED_TILE = 600
+_SELDOM_BETTER = 100  # terms for each pair of lanes, from which an extreme seldom changes
 _LIVE = scalar("live", "bool")  # stands for "this lane is not past the end"
 
 Spans = Mapping[Expr, Span]
@@ -73,6 +78,9 @@ class _Tiler:
         order = [axes[name] for name in tiling.order if name in axes]
         looped = [a for a in order if not (a.extent.is_const and a.extent.value <= self.steps[a])]
         self.levels = [Level(a, self.steps[a]) for a in looped]
+        if tiling.stretch and tiling.stretch[0] in axes:
+            self.levels.insert(0, Level(axes[tiling.stretch[0]], tiling.stretch[1]))
+        self._prefetched = lines_ahead(nest, self.levels, self.steps) if tiling.prefetch else []
         self.depths = self._accumulation_depths()
         self._lower_loads(facts)
         # Within the tile, the axis with the fewest points is innermost: its values stay live.
@@ -279,13 +287,16 @@ class _Tiler:
             for a in self._slot_axes(write)
         ]
         slots = list(itertools.product(*map(range, counts)))
-        return Accumulators(write.reducer, slots, self.lanes, self._sees_positions_in_order(write))
+        in_order = self._sees_positions_in_order(write)
+        terms = math.prod(a.extent.lo for a in self.nest.reduced(write)) // self.lanes**2
+        return Accumulators(write.reducer, slots, self.lanes, in_order, terms >= _SELDOM_BETTER)
 
     def _sees_positions_in_order(self, write: Write) -> bool:
         digits = [(level.axis, level.step) for level in self.levels]
         digits += [(a, 1) for a in self.point_order if self.steps[a] > 1 and a is not self.vector]
         spans = [(a, n, self.steps[a] - 1 if n == 1 < self.steps[a] else a.hi) for a, n in digits]
-        return meets_positions_in_order(self.nest, write, spans)
+        fresh = replace(write, resumes=self._continues_in_registers(write))
+        return meets_positions_in_order(self.nest, fresh, spans)
 
     def _continues_in_registers(self, write: Write) -> bool:
         same_type = write.tensors[0].dtype == write.values[0].dtype
@@ -331,25 +342,49 @@ class _Tiler:
         exprs = [build.all_of(pending.open + pending.pointwise)]
         exprs += [value for values in self.values for value in values]
         exprs += [self.targets[n][0] for n in plain]
-        # Updates to different accumulators go in one statement, where they share their operands.
-        batches: list[dict[Expr, Expr]] = [{}]
-        gated: list[Statement] = []
+        batches = _Batches()
         for numbers, at in self._points(self.point_order, spans):
             results = iter(build.substitute_all(exprs, at))
             mask = next(results)
             values = [[next(results) for _ in part] for part in self.values]
             updates = [(next(results), values[n][0]) for n in plain]
+            # On a mask's edge, a branch around a row of a tile spares the registers of a select.
+            branches = self._masking and not plain and lane_of(mask) is None
+            guard, mask = (mask, TRUE) if branches else (TRUE, mask)
             for n, accs in live.items() if not mask.equals(0) else ():
                 slot = tuple(numbers[a] for a in self._slot_axes(writes[n]))
                 counted = mask if self.vector in writes[n].indexed else mask & at[_LIVE]
                 if (gate := accs.gate(slot, values[n])) is None:
                     updates += accs.add(slot, values[n], counted)
                 else:
-                    gated.append(If(gate, [Assign(accs.add(slot, values[n], counted))]))
-            if any(target in batches[-1] for target, _ in updates):
-                batches.append({})
-            batches[-1].update(updates)
-        return [*(Assign(list(batch.items())) for batch in batches if batch), *gated]
+                    batches.add(guard & gate, accs.add(slot, values[n], counted))
+            batches.add(guard, updates)
+        return [*self._prefetches(spans), *batches.statements()]
+
+    def _prefetches(self, spans: Spans) -> list[Statement]:
+        starts = {a: span.start for a, span in spans.items()}
+        return [
+            Prefetch(tensor, build.substitute(position, starts))
+            for tensor, position in self._prefetched
+        ]
+
+
+class _Batches:
+    """Updates to different accumulators go in one statement, where they share their operands."""
+
+    def __init__(self) -> None:
+        self._batches: list[dict[Expr, dict[Expr, Expr]]] = [{}]
+
+    def add(self, guard: Expr, updates: Sequence[tuple[Expr, Expr]]) -> None:
+        taken = self._batches[-1].values()
+        if any(target in pairs for pairs in taken for target, _ in updates):
+            self._batches.append({})
+        if updates and not guard.equals(0):
+            self._batches[-1].setdefault(guard, {}).update(updates)
+
+    def statements(self) -> list[Statement]:
+        parts = [(g, Assign(list(pairs.items()))) for b in self._batches for g, pairs in b.items()]
+        return [assign if guard is TRUE else If(guard, [assign]) for guard, assign in parts]
 
 
 def _in_full(conditions: Iterable[Expr]) -> Expr:

@@ -80,8 +80,8 @@ class CoreModel:
             for band in (band for band in profile.bands if name in band.slopes and skips):
                 if name in band.searched:
                     clear = band.slopes.keys() - band.searched <= set(self._loops[:depth])
-                    tested = band.on_edges(rows) if clear else 1
-                    cycles += FITTED.mask_test * self._runs[depth] * share * tested
+                    each = FITTED.mask_test * band.on_edges(rows) if clear else FITTED.bounds / 2
+                    cycles += each * self._runs[depth] * share
                 else:
                     read = math.prod(rows[a] for a in band.searched)
                     cycles += self._runs[depth - 1] * share * (FITTED.bounds + read)

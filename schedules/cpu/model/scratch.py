@@ -1,7 +1,5 @@
 """The memory that a config holds, where a group exists to keep a huge tensor out of it."""
 
-from schedules.nests.nest import Nest
-from schedules.work import Sizes
 import math
 from collections.abc import Container, Sequence
 
@@ -9,6 +7,8 @@ from adjoint.ir.expr import Tensor
 from schedules.cpu.overwriting import overwrites
 from schedules.cpu.placement import Placement
 from schedules.cpu.profile import Profile
+from schedules.nests.nest import Nest
+from schedules.work import Sizes
 
 _ALWAYS_AFFORDABLE = 2**25
 
@@ -20,7 +20,7 @@ def allowance(nests: Sequence[Nest], needed: Sequence[Tensor], sizes: Sizes) -> 
     avoided = max(map(sizes.bytes, scratch), default=0)
     if avoided <= max(2 * arguments, _ALWAYS_AFFORDABLE):
         return math.inf
-    return max(min(avoided / 4, 4 * arguments), arguments, _ALWAYS_AFFORDABLE)
+    return max(min(avoided / 4, 2 * arguments), arguments, _ALWAYS_AFFORDABLE)
 
 
 class ScratchModel:
@@ -44,7 +44,9 @@ class ScratchModel:
             part = share(profile.indexed[n], placement.result_depth(n))
             staged = write.reducer is not None and placement.resumes(n) and placement.is_staged(n)
             copies = staged * (threads if placement.is_shared(n) else 1)
-            total += sum(profile.sizes.bytes(t) * part * (copies + (t in self._own)) for t in write.tensors)
+            total += sum(
+                profile.sizes.bytes(t) * part * (copies + (t in self._own)) for t in write.tensors
+            )
         for n, _ in placement.tiling.packs:
             read, depth = profile.reads[n], placement.copy_depth(profile.operands[n])
             total += profile.elements[n] * read.itemsize * share(read.strides, depth)

@@ -1,6 +1,5 @@
 """The hardware model: the time of a config, and the terms that make it up."""
 
-from schedules.cpu.model.scratch import ScratchModel
 import math
 from collections.abc import Sequence
 
@@ -9,6 +8,7 @@ from schedules.cpu.config import Blocking, CpuConfig, Tiling
 from schedules.cpu.model.caches import LINE, MemoryModel
 from schedules.cpu.model.constants import FITTED
 from schedules.cpu.model.ports import CoreModel
+from schedules.cpu.model.scratch import ScratchModel
 from schedules.cpu.model.traffic import TrafficModel
 from schedules.cpu.placement import Placement, fresh_tensors
 from schedules.cpu.profile import Profile
@@ -96,16 +96,21 @@ class HardwareModel:
         block = overlapped * FITTED.overlap + in_turn * (1 - FITTED.overlap)
         block = block / profile.parts + traffic.false_sharing(placement, memory)
 
+        block, compute, near, far = (n * placement.stretches for n in (block, compute, near, far))
+
         parallel = placement.trips[: placement.blocking.parallel]
         units = math.prod(map(math.ceil, parallel))
         share = min(math.ceil(units / machine.cores) / math.prod(parallel), 1)
         threaded = dict(placement.blocking.levels[: placement.blocking.parallel])
-        if any(threaded.keys() & band.slopes for band in profile.bands):
+        if any(threaded.keys() & (band.searched or band.slopes) for band in profile.bands):
             share = min(share * (1 + FITTED.unevenness * machine.cores / units), 1)
         (copies, launches), results = traffic.copies(placement), traffic.results(placement)
         if placement.step_split:
             uneven = any(placement.step_split[0] in band.slopes for band in profile.bands)
-            share, launches = (0.9 if uneven else 1 / machine.cores), launches + round(math.prod(placement.trips))
+            share, launches = (
+                (0.9 if uneven else 1 / machine.cores),
+                launches + round(math.prod(placement.trips)),
+            )
         code = core.instructions * FITTED.remainder_code**placement.remainders
         cycles = (block * math.prod(placement.trips) + copies) * share + results
         cycles = cycles * (1 + code / FITTED.doubling_code) + launches * FITTED.launch

@@ -73,7 +73,7 @@ class TrafficModel:
         size = runs = streams = 0.0
         for k, (access, block) in enumerate(zip(memory.accesses, memory.whole, strict=True)):
             copied = k in packs and placement.copy_depth(profile.operands[k]) > 0
-            repeated = not resident or resident[-1][0] not in access.strides
+            repeated = not resident or resident[-1][0] not in profile.moving(access)
             cold = not (copied or repeated or access.tensor in warm)
             warm.add(access.tensor)
             touched = footprint(access, ranges, memory.dense[k])
@@ -155,6 +155,9 @@ class TrafficModel:
                     cycles += FITTED.result_shared * elements + 300
                 else:
                     cycles += each * elements / self._machine.cores
+                if profile.is_frugal and placement.is_staged(n) and not placement.is_shared(n):
+                    # Every block walks down the columns of the transposed copy.
+                    cycles += FITTED.result_in_place * elements * math.prod(placement.trips) * 4
         return cycles
 
 

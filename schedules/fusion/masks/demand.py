@@ -4,7 +4,6 @@ s[i, j] = sum(q[i, d] * k[j, d] for d)       ->    ... for d where j <= i
 m[i] = max(s[i, j] for j where j <= i)
 """
 
-from schedules.fusion.masks.forms import candidates_in
 import functools
 from collections import defaultdict
 from collections.abc import Collection
@@ -13,6 +12,7 @@ from dataclasses import replace
 from adjoint.ir import build
 from adjoint.ir.expr import TRUE, Expr, Tensor, walk
 from adjoint.ir.stage import Nodes, Stage, equations_in
+from schedules.fusion.masks.forms import candidates_in
 from schedules.nests.masks import assuming, masks_in, masks_of
 
 Masks = list[Expr]
