@@ -50,12 +50,18 @@ def _close_neighbours(x: Tensor, y: Tensor) -> Tensor:
     return close | torch.nn.functional.pad(close[:, :-1], (1, 0))
 
 
+def _tied_maxima(x: Tensor, offsets: Tensor) -> Tensor:
+    at_top = x == torch_sparse.bagged_max(x, offsets)[torch_sparse.rows_of(offsets, len(x))]
+    return torch.segment_reduce(at_top.to(x), "sum", offsets=offsets) > 1
+
+
 _KINKS: dict[str, torch_forms.Form] = {
     "l1_distance": _any_equal,
     "maxplus_matmul": lambda *inputs: _close_race(torch_forms.outer_sums(*inputs)),
     "batch_norm_relu": lambda *inputs: torch_forms.batch_norm(*inputs).abs() < 1e-4,
     "chamfer": lambda *inputs: _close_race(-torch_forms.squared_distances(*inputs)),
     "nearest_eight": _close_neighbours,
+    "segment_max": _tied_maxima,
     "grid_sample": _on_a_grid_line,
 }
 # Where an intermediate would not fit in float64: how many inputs share the output's first axis.

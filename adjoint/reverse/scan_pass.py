@@ -127,9 +127,8 @@ class ScanPass:
             if expr.op != "load" or expr.value is self._clock:
                 return None
             kept = len(expr.args) if expr.value in self._scan.inputs else 1
-            return expr.value[
-                *build.substitute_all(expr.args[:kept], {now: row}), *expr.args[kept:]
-            ]
+            tensor: Tensor = expr.value
+            return tensor[*build.substitute_all(expr.args[:kept], {now: row}), *expr.args[kept:]]
 
         hidden = stage.rewritten(lambda exprs: build.substitute_all(exprs, {row: now}))
         return hidden.rewritten(lambda exprs: build.transform(exprs, with_plain_row))

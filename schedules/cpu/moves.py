@@ -52,12 +52,7 @@ def is_valid(tiling: Tiling, profile: Profile) -> bool:
 
 def _stretches(tiling: Tiling, profile: Profile) -> list[tuple[str, int]]:
     """Where blocks hold whole rows, a long sum may run in parts whose operands stay in cache."""
-    if (
-        not profile.is_frugal
-        or len(profile.writes) > 1
-        or profile.long_sums[0]
-        or profile.sequential
-    ):
+    if not profile.is_frugal or len(profile.writes) > 1 or profile.sequential:
         return []
     long = (a for a in profile.reduced[0] if a.startswith("a") and a != tiling.vector)
     return [

@@ -26,10 +26,10 @@ _LONGEST_TILE = 512
 
 
 class _Choice(NamedTuple):
-    """Each point of the axes `rows` picks matrix number `key` of `count`."""
+    """Each point of the axes `rows` picks matrix number `key`."""
 
     key: Expr
-    count: Expr
+    matrices: Expr
     rows: tuple[Expr, ...]
     compared: Expr | None = None  # in a sum that compares the key with this axis
 
@@ -73,7 +73,7 @@ def _pays(stage: Stage, choice: _Choice, sizes: Sizes) -> bool:
     gathered = (read for read in _operands(stage, choice) if not _is_weight(read, choice))
     return (
         matrix >= _SMALLEST_MATRIX
-        and rows >= _FEWEST_ROWS * max(sizes.of(choice.count), 1)
+        and rows >= _FEWEST_ROWS * max(sizes.of(choice.matrices), 1)
         and all(_LEAST_REUSE * sizes.points(read.vars) <= rows * matrix for read in gathered)
     )
 
@@ -90,7 +90,7 @@ def _is_weight(read: Expr, choice: _Choice) -> bool:
         for pair in zip(read.args, read.value.shape, strict=True)
         if pair[0].vars & set(choice.rows)
     ]
-    return moving == [(choice.key, choice.count)]
+    return moving == [(choice.key, choice.matrices)]
 
 
 class _Router:
@@ -102,14 +102,14 @@ class _Router:
     def __init__(self, choice: _Choice, sizes: Sizes) -> None:
         self._choice, self._sizes, self._stages = choice, sizes, list[Stage]()
         self._shape = [a.extent for a in choice.rows]
-        rows, keys = element_count(self._shape), choice.count + 1
-        typical = sizes.of(rows) // max(sizes.of(choice.count), 1)
+        rows, keys = element_count(self._shape), choice.matrices + 1
+        typical = sizes.of(rows) // max(sizes.of(choice.matrices), 1)
         self._length = length = min(max(2 ** (typical.bit_length() - 1), 16), _LONGEST_TILE)
         self._tiles = tiles = rows // length + keys
 
         def key_at(n: Expr) -> Expr:
             key = build.substitute(choice.key, self._row_at(n))
-            return build.select((key >= 0) & (key < choice.count), key, choice.count)
+            return build.select((key >= 0) & (key < choice.matrices), key, choice.matrices)
 
         key = self._table("key", [rows], key_at)
         runs = (rows + (_RUN - 1)) // _RUN

@@ -63,9 +63,8 @@ def _is_worth_solving(nest: Nest, difference: Expr, unknown: Expr, sizes: Sizes)
     # If a reduced axis can be solved for instead, the result stays a gather.
     if any(index.coefficient(difference, k) in (1, -1) for k in nest.reduced(write)):
         return False
-    return unknown in write.index and (
-        write.cover is not None or sizes.of(unknown.extent) >= _SHORTEST_SOLVED
-    )
+    is_long = sizes.of(unknown.extent) >= _SHORTEST_SOLVED
+    return unknown in write.index and bool(write.cover or is_long or masks_in(nest.where))
 
 
 def partitioned(nest: Nest, parts: int, sizes: Sizes) -> Nest:

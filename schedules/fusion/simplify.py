@@ -18,13 +18,12 @@ def tidy(stage: Stage) -> Stage:
     stage = stage.rewritten(lambda exprs: build.transform(exprs, _plainer))
     if stage.reducer is None:
         return stage
-    if len(stage.values) == 1:
-        stage = _lift_mask(stage, stage.reducer.identity[0])
-    else:
-        stage = _lift_common_mask(stage, stage.reducer.identity)
+    identity = stage.reducer.identity
+    stage = (
+        _lift_mask(stage, *identity) if len(identity) == 1 else _lift_common_mask(stage, identity)
+    )
     if stage.where is FALSE or any(k.extent.equals(0) for k in stage.reduce_axes):
-        assert stage.reducer
-        return replace(stage, values=stage.reducer.identity, reduce_axes=(), where=TRUE)
+        return replace(stage, values=identity, reduce_axes=(), where=TRUE)
     return stage
 
 

@@ -220,7 +220,7 @@ class _Tiler:
     ) -> list[tuple[Expr, Expr, _Pending]]:
         """A condition becomes bounds. Only the steps at the edges of a mask test each point."""
         some = clear = Bounds(const(0), var.extent)
-        edges, searched = [], []
+        edges, searched = list[Expr](), list[Expr]()
         for condition in pending.open:
             settled = self._is_settled(condition, depth + 1)
             plain = settled and (self._is_uniform(condition) or self._is_long(condition))

@@ -10,7 +10,7 @@ from schedules.cpu.profile import Profile
 from schedules.nests.nest import Nest
 from schedules.work import Sizes
 
-_ALWAYS_AFFORDABLE = 2**25
+_SMALLEST_AVOIDED, _ALWAYS_AFFORDABLE = 2**22, 2**24  # bytes
 
 
 def allowance(nests: Sequence[Nest], needed: Sequence[Tensor], sizes: Sizes) -> float:
@@ -18,7 +18,7 @@ def allowance(nests: Sequence[Nest], needed: Sequence[Tensor], sizes: Sizes) -> 
     scratch = {tensor for nest in nests for tensor in nest.outputs}.difference(needed)
     arguments = sum(map(sizes.bytes, {t for n in nests for t in n.inputs + n.outputs} - scratch))
     avoided = max(map(sizes.bytes, scratch), default=0)
-    if avoided <= max(2 * arguments, _ALWAYS_AFFORDABLE):
+    if avoided <= max(2 * arguments, _SMALLEST_AVOIDED):
         return math.inf
     return max(min(avoided / 4, 2 * arguments), arguments, _ALWAYS_AFFORDABLE)
 

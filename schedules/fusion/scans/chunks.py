@@ -133,7 +133,11 @@ class _Chunks:
 
     def _of_last_chunk(self, stage: Stage) -> Expr:
         chunk, others = self._chunk - 1, indices_of(self._others)
-        at = (chunk, *others) if stage.reducer else (self._length, *self._placed(chunk, others))
+        at = (
+            (chunk, *others)
+            if stage.reducer
+            else (const(self._length), *self._placed(chunk, others))
+        )
         return build.cast(stage.outputs[0][at], self._wide)
 
     def reading(self, stage: Stage) -> Stage:
