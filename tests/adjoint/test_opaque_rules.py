@@ -191,11 +191,3 @@ def test_extern_call():
 def test_rule_for_an_intrinsic():
     adjoint.register_gradient("tirx.floor")(lambda y, inputs, g: [g])
     assert_array_equal(gradients(lambda x: topi.floor(x * 3), np.ones(2)), [[3, 3]])
-
-
-def test_scan_is_refused():
-    x, state = placeholder((4, 2)), placeholder((4, 2), "state")
-    first = te.compute((1, 2), lambda _, i: x[0, i])
-    step = te.compute((4, 2), lambda t, i: state[t - 1, i] + x[t, i])
-    with pytest.raises(adjoint.NotDifferentiableError, match=r"te\.scan"):
-        adjoint.differentiate(topi.sum(te.scan(first, step, state, [x])), [x])

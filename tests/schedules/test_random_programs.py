@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from random_programs import random_program
-from schedule_tools import call, compiled
+from schedule_tools import call, compiled, plan_of
 
 import schedules
 import tuner
@@ -127,3 +127,11 @@ def test_a_random_program(seed):
         except IndexError:
             assert any(array.dtype.kind == "i" for array in arrays)
     np.testing.assert_array_equal(run([*program.arrays, head])[0].astype("f8"), value.astype("f8"))
+
+
+@pytest.mark.parametrize("seed", [first + n for first in (0, WITH_SCANS, SPARSE) for n in range(6)])
+def test_keys_do_not_depend_on_where_objects_lie_in_memory(seed):
+    """Workers and logs find a task by its key, so no set's order may reach it."""
+    programs = [drawn(seed, "float32") for _ in range(4)]
+    plans = [plan_of(*tuner.training_step(p.inputs, p.output)) for p in programs]
+    assert len({tuple(task.key for task in plan.tasks) for plan in plans}) == 1

@@ -261,7 +261,7 @@ def scratch_of(workload, shapes):
 
 
 def test_scratch_is_linear_in_the_length():
-    for n in 8192, 81920:
+    for n in 8192, 81920, 819200:
         arguments = 8 * (2 * n * 64 * 4)
         assert scratch_of(MASKED["window_attention"], [(2, n, 64)] * 3) < 2 * arguments
     assert scratch_of(RAGGED["nearest_eight"], [(50_000, 3)] * 2) < 50_000 * 1000

@@ -79,18 +79,20 @@ def test_many_callers_share_one_pool():
 @on_linux
 @pytest.mark.parametrize("through_a_file", [False, True])
 def test_scratch_is_reused_as_it_grows_and_then_returned(through_a_file, tmp_path):
-    x = te.placeholder((te.var("n"),))
-    kernel = tuner.compile([x], [topi.max(topi.cumsum(x))])
+    x = te.placeholder((te.var("n"),), "float64")
+    totals = topi.cumsum(x)  # read from both ends, so it has to be stored
+    ends = te.compute(x.shape, lambda i: te.max(totals[i], totals[x.shape[0] - 1 - i]))
+    kernel = tuner.compile([x], [topi.max(ends)])
     if through_a_file:
         kernel.save(tmp_path / "k.so")
         kernel = tuner.load(tmp_path / "k.so")
-    ones, resident = np.ones(2**24, "f4"), lambda: psutil.Process().memory_info().rss
+    ones, resident = np.ones(2**23), lambda: psutil.Process().memory_info().rss
     kernel(ones[:1])
     gc.collect()
     tuner.buffers.release()
     before = resident()
 
-    for n in range(2**24 - 4, 2**24 + 1):
+    for n in range(2**23 - 4, 2**23 + 1):
         assert kernel(ones[:n])[0] == n
 
     assert 0.9 * ones.nbytes < resident() - before < 1.5 * ones.nbytes

@@ -26,11 +26,12 @@ def test_tuning_logging_and_saving(tmp_path):
     assert list((tmp_path / "scripts").iterdir())
 
 
-def test_every_row_of_a_checkpoint_passes_the_tuners_check():
+def test_every_row_of_a_checkpoint_passes_the_tuners_check(tmp_path):
     step = SCANS["wave"].step([(32, 32), (32, 32), (101,)])
     tasks = schedules.Plan(schedules.Program.from_te(*step), schedules.Machine.of("llvm")).tasks
     assert any(tensor.name == "checkpoint" for task in tasks for tensor in task.outputs)
-    assert not tuner.tune(*step, trials=6, workers=1).tuning.failures
+    tuner.tune(*step, trials=6, workers=1, log=tmp_path / "log")
+    assert not [r.failure for r in tuner.read_log(tmp_path / "log") if getattr(r, "failure", None)]
 
 
 def test_a_pytorch_operator_to_second_order_with_a_strided_input():
@@ -52,3 +53,12 @@ def test_a_step_function_as_a_pytorch_operator():
     torch.testing.assert_close(
         *(torch.autograd.grad(f(*tensors).sin().sum(), tensors) for f in forms)
     )
+
+
+def test_a_scan_of_several_states_has_the_same_key_each_time():
+    steps = [SCANS["wave"].step([(32, 32), (32, 32), (101,)]) for _ in range(8)]
+    plans = [
+        schedules.Plan(schedules.Program.from_te(*step), schedules.Machine.of("llvm"))
+        for step in steps
+    ]
+    assert len({tuple(task.key for task in plan.tasks) for plan in plans}) == 1

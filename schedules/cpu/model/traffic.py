@@ -156,8 +156,10 @@ class TrafficModel:
                 else:
                     cycles += each * elements / self._machine.cores
                 if profile.is_frugal and placement.is_staged(n) and not placement.is_shared(n):
-                    # Every block walks down the columns of the transposed copy.
-                    cycles += FITTED.result_in_place * elements * math.prod(placement.trips) * 4
+                    # Every block walks down its columns of the transposed copy.
+                    ranges = _ranges(profile, placement.blocking.levels)
+                    touched = math.prod(ranges[a] for a in profile.indexed[n] if a in ranges)
+                    cycles += FITTED.result_in_place * touched * math.prod(placement.trips) * 4
         return cycles
 
 

@@ -102,7 +102,7 @@ class TimeLoop:
     @functools.cached_property
     def rows(self) -> dict[Tensor, Rows]:
         """For the tensors of which each step finishes one row."""
-        rows = {state: Rows(0, 1, const(0)) for state in self.states}
+        rows = {state: Rows(0, 1, const(0)) for state in self.outputs if state in self.states}
         for member in self.members:
             for target in member.nest.targets:
                 dims = [n for n, position in enumerate(target.args) if member.row in position.vars]
