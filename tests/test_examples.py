@@ -36,6 +36,12 @@ def test_a_selective_scan_follows_pytorch(run):
     assert ours[-1] < 0.6 * ours[0]
 
 
+def test_a_graph_attention_network_follows_pytorch(run):
+    _, ours, theirs, *_ = run("graph_attention", "--steps", "3").T
+    np.testing.assert_allclose(ours, theirs, rtol=1e-3)
+    assert ours[-1] < 0.6 * ours[0]
+
+
 def test_gradient_penalty_follows_pytorch(run):
     _, distance, their_distance, penalty, their_penalty = run("gradient_penalty", "--steps", "40").T
     np.testing.assert_allclose([distance, penalty], [their_distance, their_penalty], atol=1e-3)
