@@ -3,6 +3,7 @@
 from adjoint.api import DiffBuildingBlock, Jacobian, differentiate
 from adjoint.checking.differences import GradientMismatchError, GradientReport, check_gradients
 from adjoint.errors import NotDifferentiableError
+from adjoint.forward import jvp
 from adjoint.operators import collapse_sum_like, or_zero, stop_gradient
 from adjoint.printing import equations
 from adjoint.result import DifferentiationResult
@@ -23,6 +24,7 @@ __all__ = [
     "cummax",
     "differentiate",
     "equations",
+    "jvp",
     "logcumsumexp",
     "or_zero",
     "register_gradient",

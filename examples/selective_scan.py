@@ -1,12 +1,13 @@
 """Trains a small selective-scan model, as in Mamba, to recall the last marked token.
 
-The same model is trained twice from the same weights: with the scan as a tensor expression, and
-as a loop in PyTorch. Prints the loss and the time of both.
+Each batch has its own size and length. The same model is trained twice from the same weights: with
+the scan as a tensor expression, and as a loop in PyTorch. Prints the loss and the time of both.
 """
 
 import argparse
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from tvm import te, topi
 import adjoint
 import tuner
 
-LENGTH, BATCH, TOKENS, WIDTH, STATES, REPORTS = 64, 16, 8, 32, 8, 5
+LENGTHS, BATCHES, TOKENS, WIDTH, STATES, REPORTS = (32, 160), (8, 24), 8, 64, 16, 5
 ScanFunction = Callable[..., Tensor]
 
 
@@ -35,11 +36,17 @@ def scan(u: te.Tensor, dt: te.Tensor, a: te.Tensor, b: te.Tensor, c: te.Tensor) 
     return adjoint.scan(step, start, (u, dt, b, c))[1]
 
 
-def plain_scan(u: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    h, outputs = torch.zeros(()), []
-    for u_t, dt_t, b_t, c_t in zip(u, dt, b, c, strict=True):
-        h = (-dt_t[..., None] * a).exp() * h + (dt_t * u_t)[..., None] * b_t[:, None]
-        outputs.append((h * c_t[:, None]).sum(-1))
+def plain_step(h: Tensor, a: Tensor, *rows: Tensor) -> tuple[Tensor, Tensor]:
+    u, dt, b, c = rows
+    h = (-dt[..., None] * a).exp() * h + (dt * u)[..., None] * b[:, None]
+    return h, (h * c[:, None]).sum(-1)
+
+
+def plain_scan(u: Tensor, dt: Tensor, a: Tensor, *bc: Tensor, step: Any = plain_step) -> Tensor:
+    h, outputs = u.new_zeros(u.shape[1], *a.shape), []
+    for rows in zip(u, dt, *bc, strict=True):
+        h, y = step(h, a, *rows)
+        outputs.append(y)
     return torch.stack(outputs)
 
 
@@ -61,9 +68,10 @@ class Model(nn.Module):
 
 def draw_batch() -> tuple[Tensor, Tensor]:
     """Tokens, of which one in five is marked, and the last marked one at each position."""
-    tokens, marked = torch.randint(TOKENS, (LENGTH, BATCH)), torch.rand(LENGTH, BATCH) < 0.2
+    length, batch = (int(torch.randint(*span, ())) for span in (LENGTHS, BATCHES))
+    tokens, marked = torch.randint(TOKENS, (length, batch)), torch.rand(length, batch) < 0.2
     marked[0] = True
-    latest = (marked * torch.arange(LENGTH)[:, None]).cummax(0).values
+    latest = (marked * torch.arange(length)[:, None]).cummax(0).values
     return tokens + TOKENS * marked, tokens.gather(0, latest)
 
 
@@ -86,7 +94,7 @@ def train(function: ScanFunction, steps: int) -> Iterator[tuple[float, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40, help="for each line of the report")
+    parser.add_argument("--steps", type=int, default=100, help="for each line of the report")
     steps = parser.parse_args().steps
     ours, plain = (list(train(function, steps)) for function in (scan, plain_scan))
     print(" step      loss  PyTorch's   seconds  PyTorch's")

@@ -51,7 +51,7 @@ class Plan:
         self._given_sizes = dict(sizes or {})
         if unknown := self._given_sizes.keys() - program.sizes.keys():
             raise ValueError(f"no symbolic size is named {min(unknown)!r}: {list(program.sizes)}")
-        self._sizes = _numbers(program, self._given_sizes)
+        self.sizes = _numbers(program, self._given_sizes)
         self._checking, self._flags = data_checks(program)
         checked = (t for t in self._checking.inputs if t not in program.inputs + program.outputs)
         self._main = replace(program, outputs=(*program.outputs, *checked))
@@ -59,13 +59,13 @@ class Plan:
         self.tasks = self._fused(self.masked.program)
 
     def _masked(self, program: Program, speculates: bool) -> Masked:
-        return spread_masks(program, self._sizes, self._backend.skips_tiles, speculates)
+        return spread_masks(program, self.sizes, self._backend.skips_tiles, speculates)
 
     def _tasks(self, program: Program) -> list[Task]:
         return self._fused(self._masked(program, speculates=False).program)
 
     def _fused(self, program: Program) -> list[Task]:
-        backend, machine, sizes = self._backend, self.machine, self._sizes
+        backend, machine, sizes = self._backend, self.machine, self.sizes
         appetite = Appetite(backend.workers(machine), backend.breadth(machine), backend.skips_tiles)
         steps = fuse(program, self.fusion, sizes, appetite)
         steps = each(steps, Group, lambda group: backend.regroup(group, machine, sizes))
@@ -76,7 +76,7 @@ class Plan:
         if isinstance(step, Opaque):
             return OpaqueTask(step)
         outputs = tuple(tensor for tensor in step.outputs if tensor in needed)
-        return self._backend.task(step, outputs, self.machine, self._sizes)
+        return self._backend.task(step, outputs, self.machine, self.sizes)
 
     @functools.cached_property
     def fusion_knobs(self) -> dict[str, tuple[Any, ...]]:
@@ -112,7 +112,7 @@ class Plan:
 
     def scratch_bytes(self, configs: Mapping[str, Config] | None = None) -> int:
         """The most memory that a call holds beside its inputs and outputs."""
-        return peak_bytes(self.lower(configs or {}), self._sizes, self.machine.cores)
+        return peak_bytes(self.lower(configs or {}), self.sizes, self.machine.cores)
 
     def _whole(self, configs: Mapping[str, Config]) -> FunctionBuilder:
         tensors, scalars = self.program.inputs + self.program.outputs, self.program.scalar_sizes

@@ -6,6 +6,7 @@ from typing import Any
 
 from adjoint.ir.expr import Tensor
 from schedules.code.statements import Statement
+from schedules.work import Sizes
 
 Config = dict[str, Any]
 """Named knobs with plain JSON values."""
@@ -37,6 +38,10 @@ class Task(abc.ABC):
     def rivals(self) -> list[Config]:
         """The best configs of other kinds than the default, which small steps would not reach."""
         return []
+
+    def adopted(self, config: Config, donor: "Task", sizes: Sizes) -> Config:
+        """A config of the same kernel at another shape, which is this one's at `sizes`."""
+        return config
 
     @abc.abstractmethod
     def sample(self, rng: random.Random) -> Config:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import tvm
+from torch.fx.experimental.proxy_tensor import make_fx
 from tvm import te, tirx, topi
 
 from adjoint.ir.tvm import private
@@ -65,12 +66,24 @@ def test_pytorch_counts_the_holders_of_a_storage():
 
 
 def test_pytorch_tells_its_modes():
-    assert not private_torch.is_autocast_on() and not private_torch.is_forward_mode_on()
+    assert not private_torch.is_autocast_on() and not private_torch.is_transforming()
     with torch.autocast("cpu"), torch.autograd.forward_ad.dual_level():
-        assert private_torch.is_autocast_on() and private_torch.is_forward_mode_on()
+        assert private_torch.is_autocast_on() and private_torch.is_transforming()
     x = torch.ones(1, requires_grad=True)
     with private_torch.below_autograd():
         assert not (x * 2).requires_grad
+
+
+def test_pytorch_tells_of_transforms_and_of_a_symbols_value():
+    told = []
+
+    def note(x):
+        told.append((private_torch.is_transforming(), private_torch.hint_of(x.shape[0])))
+        return x
+
+    torch.vmap(note)(torch.ones(2, 3))
+    make_fx(note, tracing_mode="symbolic")(torch.ones(5))
+    assert told == [(True, 3), (False, 5)]
 
 
 def test_pytorch_exports_its_threads():

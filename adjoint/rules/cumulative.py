@@ -73,10 +73,10 @@ def _from_the_end(factors: te.Tensor, terms: te.Tensor) -> te.Tensor:
     """s[k] = terms[k] + factors[k + 1] * s[k + 1], along the last axis."""
     factors = topi.broadcast_to(_shifted(factors, 1, 0), terms.shape)
     last = terms.ndim - 1
-    return topi.flip(_recurrence(topi.flip(factors, last), topi.flip(terms, last)), last)
+    return topi.flip(recurrence(topi.flip(factors, last), topi.flip(terms, last)), last)
 
 
-def _recurrence(factors: te.Tensor, terms: te.Tensor) -> te.Tensor:
+def recurrence(factors: te.Tensor, terms: te.Tensor) -> te.Tensor:
     """s[k] = terms[k] + factors[k] * s[k - 1], along the last axis."""
     *rows, length = terms.shape
 

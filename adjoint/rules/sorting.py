@@ -29,6 +29,8 @@ def order_of(op: Any) -> Order:
                 return Order(axis % rank, bool(ascending), results)
             case ["tvm.contrib.sort.sort", axis, ascending]:
                 return Order(axis % rank, bool(ascending), "values")
+            case ["tvm.contrib.sort.argsort", axis, ascending]:
+                return Order(axis % rank, bool(ascending), "indices")
     raise NotDifferentiableError(
         f"cannot differentiate {op.name!r}: it is not topi's, or its k is not a Python integer"
     )

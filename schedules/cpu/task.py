@@ -6,6 +6,7 @@ from adjoint.ir.expr import Tensor, const
 from schedules.backend import Backend
 from schedules.code.function import FunctionBuilder
 from schedules.code.statements import Allocate, Block, Require, Statement, cell
+from schedules.cpu.adoption import with_axes_apart
 from schedules.cpu.emit.compiler import build_llvm
 from schedules.cpu.emit.emitter import CpuEmitter
 from schedules.cpu.lowering.blocks import lower_blocks
@@ -18,7 +19,7 @@ from schedules.fusion.scans.sweep import Sweep
 from schedules.fusion.scatter import partitioned
 from schedules.machine import Machine
 from schedules.space import GroupTask
-from schedules.task import Config
+from schedules.task import Config, Task
 from schedules.work import Sizes
 
 
@@ -39,6 +40,14 @@ class CpuTask(GroupTask):
         context = self.outputs, self._machine, self._sizes
         undivided = [UndividedSpace(self._undivided, *context)] if self._undivided else []
         return [CpuSpace(self.group, *context), *undivided]
+
+    def adopted(self, config: Config, donor: Task, sizes: Sizes) -> Config:
+        if not isinstance(donor, CpuTask) or UndividedSpace.marker in config:
+            return config
+        ours, theirs = ([len(nest.axes) for nest in task.group.nests] for task in (self, donor))
+        if ours == theirs:
+            return config
+        return with_axes_apart(donor.parse(config)[1], donor.group, self.group, sizes).to_json()
 
     def lower(self, config: Config) -> Statement:
         space, point = self.parse(config)

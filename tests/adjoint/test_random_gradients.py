@@ -56,6 +56,25 @@ def check_first_order(program):
         assert_slopes(lambda a: np.sum(program.reference(*a) * weights), program.arrays, found, rng)
 
 
+def check_forward_mode(program):
+    rng = np.random.default_rng(0)
+    floats = [array for array in program.arrays if array.dtype.kind == "f"]
+    changes = [np.asarray(rng.standard_normal(array.shape)) for array in floats]
+    tangents = [like(change, "tangent") for change in changes]
+    pushed = adjoint.jvp(program.output, program.float_inputs, tangents)
+    (ours,) = interpreted([*program.inputs, *tangents], pushed, [*program.arrays, *changes])
+
+    def at(distance):
+        moves = iter(changes)
+        moved = (a + distance * next(moves) if a.dtype.kind == "f" else a for a in program.arrays)
+        return program.reference(*map(np.asarray, moved))
+
+    slope, wider = ((at(step) - at(-step)) / (2 * step) for step in (STEP, 8 * STEP))
+    allowed = 1e-6 * (abs(slope) + 1) + 1e-8 * abs(at(0))
+    assume(np.all(abs(slope - wider) < allowed))
+    assert np.all(abs(ours - slope) < allowed)
+
+
 def check_second_order(program):
     rng = np.random.default_rng(0)
     weights = np.asarray(rng.standard_normal(program.reference(*program.arrays).shape))
@@ -84,3 +103,9 @@ def test_gradients_of_random_programs(program):
 @given(programs(longest_axis=3))
 def test_second_derivatives_of_random_programs(program):
     check_second_order(program)
+
+
+@settings(many, max_examples=many.max_examples // 2)
+@given(programs())
+def test_forward_mode_of_random_programs(program):
+    check_forward_mode(program)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from tvm import te
 
 import adjoint
-from adjoint.ir.expr import is_float
+from adjoint.ir.expr import is_float, size
 from adjoint.ir.stage import Node
 from adjoint.ir.tvm.from_te import Importer
 from adjoint.ir.tvm.walks import TensorKey, producers_first, sources_of, tensor_key
@@ -31,6 +31,10 @@ class Pass:
     inputs: Sequence[te.Tensor]
     outputs: Sequence[te.Tensor]
     given: Sequence[te.Tensor] = ()
+    sizes: Mapping[str, int] = field(default_factory=dict)  # typical of the symbolic ones
+
+    def planned_for(self, sizes: Mapping[str, int]) -> Pass:
+        return replace(self, sizes=sizes)
 
     @property
     def arguments(self) -> list[te.Tensor]:
@@ -46,7 +50,7 @@ class Pass:
         outputs = [self.outputs[n] for n in seeded]
         heads = [te.placeholder(y.shape, y.dtype, f"{y.name}_head") for y in outputs]
         gradients = list(adjoint.differentiate(outputs, [self.inputs[n] for n in wanted], heads))
-        return Pass([*read_by(gradients, self.inputs), *heads], gradients)
+        return Pass([*read_by(gradients, self.inputs), *heads], gradients, sizes=self.sizes)
 
     def worth_saving(self, backward: Pass) -> list[te.Tensor]:
         """What `backward` needs that does not depend on a head, and is cheaper to keep than to
@@ -73,7 +77,8 @@ class _Costs:
     """Prices the intermediates of a backward pass that the forward pass could compute."""
 
     def __init__(self, forward: Pass, backward: Pass) -> None:
-        self._importer, self._sizes = Importer(), Sizes()
+        self._importer = Importer()
+        self._sizes = Sizes({size(name): value for name, value in forward.sizes.items()})
         self._given = _keys(forward.given)
         self._largest = sum(map(self._bytes, [*forward.inputs, *forward.outputs]))
         self._work: dict[TensorKey, float] = {}
@@ -88,10 +93,10 @@ class _Costs:
                     known.add(key)
 
     def keep(self, key: TensorKey) -> float:
-        size = self._bytes(self.tensors[key])
+        held = self._bytes(self.tensors[key])
         if key in self._given:
             return 0.0
-        return _OPERATIONS_PER_BYTE * size if 0 < size <= self._largest else math.inf
+        return _OPERATIONS_PER_BYTE * held if 0 < held <= self._largest else math.inf
 
     def compute(self, key: TensorKey, sources: dict[TensorKey, float]) -> float:
         """Given what each of the earlier intermediates costs."""

@@ -7,18 +7,21 @@ apply only while a formula runs, and only to code outside TVM.
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, te, tirx
 
+from adjoint.ir.expr import const
 from adjoint.ir.tvm import private
+from adjoint.ir.tvm.from_te import Importer
 
 _LIBRARIES = ("tvm", "tvm_ffi", "adjoint", "schedules")
 _NO_TRUTH = (
@@ -26,12 +29,25 @@ _NO_TRUTH = (
     "te.if_then_else(condition, a, b), te.all(a, b), te.any(a, b), te.min(a, b) or te.max(a, b)"
 )
 _sizes: contextvars.ContextVar[set[Any] | None] = contextvars.ContextVar("sizes", default=None)
+_guesses: contextvars.ContextVar[tuple[Mapping[Any, int], list[Any]] | None] = (
+    contextvars.ContextVar("guesses", default=None)
+)
+
+
+@contextlib.contextmanager
+def guessing_sizes(values: Mapping[Any, int]) -> Iterator[list[Any]]:
+    """A formula may compare symbolic sizes, as if they had these values. Gives what it assumed."""
+    comparisons: list[Any] = []
+    token = _guesses.set((values, comparisons))
+    try:
+        yield comparisons
+    finally:
+        _guesses.reset(token)
 
 
 def traced(formula: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     _install()
-    tensors = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, te.Tensor))
-    shapes = [list(tensor.shape) for tensor in tensors]
+    shapes = [list(tensor.shape) for tensor in _tensors_in([*args, *kwargs.values()])]
     token = _sizes.set({var for shape in shapes for extent in shape for var in _parts(extent)})
     try:
         return formula(*args, **kwargs)
@@ -41,6 +57,12 @@ def traced(formula: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(_NO_TRUTH).with_traceback(error.__traceback__) from None
     finally:
         _sizes.reset(token)
+
+
+def _tensors_in(value: Any) -> list[te.Tensor]:
+    if isinstance(value, tuple | list):
+        return [tensor for part in value for tensor in _tensors_in(part)]
+    return [value] if isinstance(value, te.Tensor) else []
 
 
 class FixedSize(int):
@@ -101,12 +123,23 @@ def _parts(value: Any) -> list[Any]:
     return found
 
 
+def _as_expression(comparison: Any) -> Any:
+    return comparison if isinstance(comparison, ir.Expr) else comparison.asobject()
+
+
 def _refusing_truth(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
     def truth(comparison: Any) -> bool:
         if _in_formula(sys._getframe(1)) and comparison.a is not comparison.b:
             parts, sizes = _parts(comparison.a) + _parts(comparison.b), _sizes.get() or ()
-            if any(isinstance(part, ir.Call) or part not in sizes for part in parts):
+            if not all(any(part.same_as(size) for size in sizes) for part in parts):
                 raise TypeError(_NO_TRUTH)
+            if guesses := _guesses.get():
+                values, assumed = guesses
+                scope = {var: const(value) for var, value in values.items()}
+                comparison = _as_expression(comparison)
+                holds = Importer().expr(comparison, scope).equals(True)
+                assumed.append(comparison if holds else tirx.Not(comparison))
+                return holds
         return original(comparison)
 
     return truth
@@ -165,7 +198,7 @@ def _with_power(kind: type, name: str) -> None:
 @functools.cache
 def _install() -> None:
     var = te.var()
-    for comparison in type(var == 0), type(var != 0):
+    for comparison in type(var == 0), type(var != 0), tirx.LT, tirx.LE, tirx.GT, tirx.GE:
         comparison.__bool__ = _refusing_truth(comparison.__bool__)
     te.Tensor.shape = _with_plain_sizes(te.Tensor.shape)
     private.wrap_compute_op(_counting_axes)

@@ -13,6 +13,7 @@ from schedules.fusion.excess import costly_stages
 from schedules.task import ConfigError, Task
 from schedules.work import Sizes
 from tuner.building import cache
+from tuner.building.nearest import borrowed_choice
 from tuner.errors import CostWarning, LogWarning
 from tuner.log.history import Choice, History, SizeValues
 from tuner.log.logfile import Index, Logs, paths_of
@@ -59,12 +60,19 @@ def compile(
         plan = plan_for(program, machine, history.choice(program.key, wanted).sizes, None)
         records = index.records(program.key, {task.key for task in plan.tasks})
         history = History(records, machine.target, device)
-    choice = history.choice(program.key, wanted)
+    choice, nearest = history.choice(program.key, wanted), None
+    if present and not history.best_step(program.key, wanted):
+        own = {task.key for task in plan.tasks}.intersection(choice.configs)
+        if not own and (found := borrowed_choice(program, machine, choice.sizes, index, device)):
+            choice, nearest = found
     kernel = kernel_for(program, machine, choice, symbol)
 
     def explained(origin: Origin) -> Origin:
         if origin.fallback != _NO_LOG:
-            return origin
+            return msgspec.structs.replace(origin, nearest=None if origin.fallback else nearest)
+        if nearest:
+            why = f"the config for the log's nearest shapes ({nearest}) does not suit it"
+            return msgspec.structs.replace(origin, fallback=why)
         why = (
             history.why_nothing_for(program.key, origin.kernel, choice.sizes)
             if present
@@ -73,7 +81,7 @@ def compile(
         return msgspec.structs.replace(origin, fallback=why)
 
     kernel.origins = tuple(map(explained, kernel.origins))
-    if missed := [origin for origin in kernel.origins if origin.fallback]:
+    if not nearest and (missed := [origin for origin in kernel.origins if origin.fallback]):
         warnings.warn(
             f"{', '.join(map(str, paths))}: {len(missed)} of {len(kernel.origins)} kernels are not "
             f"tuned (see kernel.origins). {missed[0]}",

@@ -1,6 +1,7 @@
 """Reads and appends to tuning logs: JSON Lines that several processes may share."""
 
 import codecs
+import contextlib
 import fcntl
 import os
 import warnings
@@ -12,7 +13,7 @@ import msgspec
 
 from tuner.errors import LogError, LogWarning
 from tuner.files import PathLike
-from tuner.log.records import FORMAT, TAG, Record
+from tuner.log.records import FORMAT, TAG, ProgramRecord, Record
 
 Logs = PathLike | Iterable[PathLike]
 
@@ -52,6 +53,14 @@ class Index:
                         damaged.append((number, str(error)))
             _warn(path, damaged)
         return records
+
+    def programs(self) -> list[ProgramRecord]:
+        found = []
+        for _, lines in self._files:
+            for line in (line for _, line, heading in lines if heading.kind == "program"):
+                with contextlib.suppress(*_UNREADABLE):  # `records` tells of it
+                    found.append(msgspec.json.decode(line, type=ProgramRecord))
+        return list({record.program: record for record in found}.values())
 
 
 def read_log(logs: Logs) -> list[Record]:

@@ -1,7 +1,8 @@
-"""One pass, at fixed shapes and dtypes, as a `torch.library` operator with kernels of its own."""
+"""One pass as a `torch.library` operator with kernels of its own."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 import weakref
@@ -10,15 +11,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from tvm import te
 
 from schedules import Program
 from tuner.autograd.passes import Pass, positions, read_by
-from tuner.files import PathLike
 from tuner.host import private_torch
-from tuner.pytorch.kernels import Kernels
+from tuner.pytorch.kernels import Kernels, Logbook
+from tuner.pytorch.sizes import shape_at
+from tuner.pytorch.transforms import Transformable
 
 Positions = tuple[int, ...]
-_LIBRARY: Any = torch.library.Library("te_adjoint", "FRAGMENT")  # type: ignore[no-untyped-call]
+Results = tuple[torch.Tensor, ...]
+LIBRARY: Any = torch.library.Library("te_adjoint", "FRAGMENT")  # type: ignore[no-untyped-call]
 _hidden_from_dynamo: Callable[[Any], Any] = torch.compiler.disable
 _serial_numbers = itertools.count()
 _MOST_ARGUMENTS = 64  # in a schema; more go as one list
@@ -36,7 +40,9 @@ class _Derivative:
     """The backward pass for some wanted inputs."""
 
     kept: list[int]  # which of the forward call's arguments and results it takes
-    inputs: int  # how many of those come before the heads
+    inputs: int  # how many of those, after the carriers, come before the heads
+    carriers: dict[tuple[int, int], te.Tensor]
+    """For each symbolic size that those lack, by its place: an empty tensor that has it."""
     operators: dict[tuple[Positions, Positions], LibraryOperator] = field(default_factory=dict)
 
 
@@ -48,40 +54,69 @@ class LibraryOperator:
         name: str,
         forward: Pass,
         wanted: Positions,
-        target: str,
-        log: PathLike | None,
+        device: torch.device,
+        logbook: Logbook,
         lease: Lease | None,
         heads: Container[int] = (),
+        call: Callable[..., Any] | None = None,
     ) -> None:
-        self._name, self._forward, self._target, self._log = name, forward, target, log
+        """With `call`, that operator of PyTorch's stands for it, and none is registered."""
+        self._name, self._forward, self._device, self._logbook = name, forward, device, logbook
         self.wanted = wanted if forward.float_outputs else ()
         self._differentiable = range(len(forward.inputs) if forward.float_outputs else 0)
         self.output_count = len(forward.outputs)
         self._derivatives: dict[Positions, _Derivative] = {}
         self._backwards: dict[tuple[Positions, Positions], Pass] = {}
+        self._transformed: list[LibraryOperator] = []
         self._reusable: list[Any] = []
         if self.wanted:
             self._reusable = forward.worth_saving(self._backward(wanted, forward.float_outputs))
         # A saved output is a copy, so that the caller may change the output in place.
         extra = [t for t in self._reusable if not positions([t], forward.given)]
-        self.program = forward.arguments, [*forward.outputs, *extra]
-        self.kernels = Kernels(self.program, heads, target, log)
+        self._graph = forward.arguments, [*forward.outputs, *extra]
+        self._program = Program.from_te(*self._graph)
+        self.kernels = Kernels(self._graph, self._program, heads, device, logbook, forward.sizes)
         self._lease = weakref.ref(lease or Lease())
-        weakref.finalize(lease or Lease(), self.kernels.unload).atexit = False
-        self.overload = self._register()
+        if lease:
+            weakref.finalize(lease, self.kernels.unload).atexit = False
+        self.overload: Any = None if call else self._register()
+        self._call = call or self._call_overload
         rules = {"forward": self._remember, "backward": _hidden_from_dynamo(self._gradients)}
         self._node: Any = type(name, (torch.autograd.Function,), rules)
 
-    def __call__(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def __call__(self, *tensors: torch.Tensor) -> Results:
+        return (
+            self._transformable(*tensors)
+            if private_torch.is_transforming()
+            else self._call_overload(*tensors)
+        )
+
+    def _call_overload(self, *tensors: torch.Tensor) -> Results:
         results = self.overload(*as_arguments(tensors))
         return results if isinstance(results, tuple) else (results,)
 
+    @functools.cached_property
+    def _transformable(self) -> Transformable:
+        def runner_for(forward: Pass) -> Callable[..., Results]:
+            if forward is self._forward:
+                return lambda *tensors: self._call_overload(*tensors)[: self.output_count]
+            self._transformed.append(self._related("transformed", forward))
+            return self._transformed[-1]._call_overload
+
+        return Transformable(self._forward, runner_for)
+
+    def _related(
+        self, suffix: str, forward: Pass, wanted: Positions = (), heads: Container[int] = ()
+    ) -> LibraryOperator:
+        context = self._device, self._logbook, self._lease()
+        return LibraryOperator(f"{self._name}_{suffix}", forward, wanted, *context, heads)
+
     def family(self) -> Iterator[LibraryOperator]:
-        """This operator, and the backward operators that have been needed so far."""
+        """This operator, and those derived from it so far."""
         yield self
-        for derivative in self._derivatives.values():
-            for operator in derivative.operators.values():
-                yield from operator.family()
+        backward = (o for each in self._derivatives.values() for o in each.operators.values())
+        for operator in (*backward, *self._transformed):
+            yield from operator.family()
 
     def backward_call(
         self, kept: Sequence[torch.Tensor], heads: Sequence[torch.Tensor | None], wanted: Positions
@@ -94,22 +129,25 @@ class LibraryOperator:
         key = tuple(seeded), again
         if key not in derivative.operators:
             backward = self._backward(wanted, key[0])
-            known = [[*self.program[0], *self.program[1]][n] for n in derivative.kept]
+            known = [[*self._graph[0], *self._graph[1]][n] for n in derivative.kept]
+            known[:0] = derivative.carriers.values()
             backward = replace(
                 backward,
                 inputs=[*known[: derivative.inputs], *backward.inputs[-len(seeded) :]],
                 given=known[derivative.inputs :],
             )
             places = range(derivative.inputs, len(inputs))
-            name, lease = f"{self._name}_backward", self._lease()
-            derivative.operators[key] = LibraryOperator(
-                name, backward, again, self._target, self._log, lease, places
-            )
+            derivative.operators[key] = self._related("backward", backward, again, places)
         return derivative.operators[key], [*inputs, *kept[derivative.inputs :]]
 
     def kept(self, call: Sequence[torch.Tensor], wanted: Positions) -> list[torch.Tensor]:
         """What the backward pass needs of a call's arguments and results."""
-        return [call[n] for n in self._derivative(wanted).kept]
+        derivative = self._derivative(wanted)
+        carriers = [
+            call[0].new_empty((call[n].shape[d], 0), dtype=torch.int8)
+            for n, d in derivative.carriers
+        ]
+        return carriers + [call[n] for n in derivative.kept]
 
     def _backward(self, wanted: Positions, seeded: Positions) -> Pass:
         if (wanted, seeded) not in self._backwards:
@@ -121,71 +159,82 @@ class LibraryOperator:
             backward = self._backward(wanted, self._forward.float_outputs)
             inputs = positions(backward.inputs, self._forward.inputs)
             reused = read_by(backward.outputs, self._reusable, self._reusable)
-            saved = positions(reused, [*self.program[0], *self.program[1]])
-            self._derivatives[wanted] = _Derivative(inputs + saved, len(inputs))
+            saved = positions(reused, [*self._graph[0], *self._graph[1]])
+            shapes = [tensor.shape for tensor in self._program.inputs]
+            lacking = set(self._program.sizes.values()).difference(*(shapes[n] for n in inputs))
+            places = {e: (n, d) for n, shape in enumerate(shapes) for d, e in enumerate(shape)}
+            carriers = {
+                (n, d): te.placeholder((self._graph[0][n].shape[d], 0), "int8", "size")
+                for size, (n, d) in places.items()
+                if size in lacking
+            }
+            self._derivatives[wanted] = _Derivative(
+                inputs + saved, len(carriers) + len(inputs), carriers
+            )
         return self._derivatives[wanted]
 
     def _register(self) -> Any:
-        arguments, results = self.program
+        arguments, results = self._graph
         # torch.compile caches by name, so the name says which program this is.
-        key = Program.from_te(arguments, results).key[:12]
+        key = self._program.key[:12]
         name = f"op_{re.sub(r'[^A-Za-z0-9]+', '_', self._name)}_{key}_{next(_serial_numbers)}"
         parameters = ", ".join(f"Tensor x{n}" for n in range(len(arguments)))
         parameters = "Tensor[] xs" if len(arguments) > _MOST_ARGUMENTS else parameters
         returns = ", ".join(["Tensor"] * len(results))
-        _LIBRARY.define(f"{name}({parameters}) -> ({returns})", tags=[torch.Tag.pt2_compliant_tag])
-        _LIBRARY.impl(name, _hidden_from_dynamo(self._run), "CompositeExplicitAutograd")
-        _LIBRARY.impl(name, self._record, "Autograd")
-        torch.library.register_fake(f"te_adjoint::{name}", self._fake, lib=_LIBRARY)
+        LIBRARY.define(f"{name}({parameters}) -> ({returns})", tags=[torch.Tag.pt2_compliant_tag])
+        LIBRARY.impl(
+            name, _hidden_from_dynamo(_as_kernel(self.computed)), "CompositeExplicitAutograd"
+        )
+        LIBRARY.impl(name, _as_kernel(self.recorded), "Autograd")
+        torch.library.register_fake(f"te_adjoint::{name}", _as_kernel(self.faked), lib=LIBRARY)
         return getattr(torch.ops.te_adjoint, name).default
 
-    def _record(self, *arguments: Any) -> Any:
+    def recorded(self, tensors: Sequence[torch.Tensor]) -> Results:
         """What `torch.library.register_autograd` would set up, at half the cost of a call."""
-        tensors = _as_tensors(arguments)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return self._node.apply(*tensors)
+            results: Results = self._node.apply(*tensors)
+            return results
         return self._unrecorded(tensors)
 
-    def _unrecorded(self, tensors: Sequence[torch.Tensor]) -> Any:
+    def _unrecorded(self, tensors: Sequence[torch.Tensor]) -> Results:
         with private_torch.below_autograd():
-            return self.overload(*as_arguments(tensors))
+            return tuple(self._call(*tensors))
 
-    def _run(self, *arguments: Any) -> Any:
-        return _as_returned(self.kernels(*_as_tensors(arguments)))
+    def computed(self, tensors: Sequence[torch.Tensor]) -> Results:
+        return self.kernels(*tensors)
 
-    def _fake(self, *arguments: Any) -> Any:
-        tensors = _as_tensors(arguments)
-        described = (([int(n) for n in y.shape], str(y.dtype)) for y in self.program[1])
-        return _as_returned(
-            [tensors[0].new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in described]
+    def faked(self, tensors: Sequence[torch.Tensor]) -> Results:
+        sizes = {self._program.sizes[name]: n for name, n in self.kernels.sizes_in(tensors).items()}
+        return tuple(
+            tensors[0].new_empty(shape_at(y.shape, sizes), dtype=getattr(torch, y.dtype))
+            for y in self._program.outputs
         )
 
-    def _remember(self, ctx: Any, *tensors: torch.Tensor) -> Any:
-        output = self._unrecorded(tensors)
-        results = output if isinstance(output, tuple) else (output,)
+    def _remember(self, ctx: Any, *tensors: torch.Tensor) -> Results:
+        results = self._unrecorded(tensors)
         ctx.wanted = tuple(itertools.compress(self._differentiable, ctx.needs_input_grad))
         ctx.lease = self._lease()
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*results[self.output_count :])
         if ctx.wanted:
             ctx.save_for_backward(*self.kept(tensors + results, ctx.wanted))
-        return output
+        return results
 
     def _gradients(self, ctx: Any, *heads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         gradients: dict[int, torch.Tensor] = {}
         if ctx.wanted and any(heads[n] is not None for n in self._forward.float_outputs):
             operator, arguments = self.backward_call(ctx.saved_tensors, heads, ctx.wanted)
             gradients = dict(zip(ctx.wanted, operator(*arguments), strict=False))
-        return tuple(map(gradients.get, range(len(self.program[0]))))
+        return tuple(map(gradients.get, range(len(self._graph[0]))))
 
 
 def as_arguments(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
     return (list(tensors),) if len(tensors) > _MOST_ARGUMENTS else tuple(tensors)
 
 
-def _as_tensors(arguments: tuple[Any, ...]) -> Sequence[torch.Tensor]:
-    return arguments[0] if isinstance(arguments[0], list) else arguments
+def _as_kernel(method: Callable[[Sequence[torch.Tensor]], Results]) -> Callable[..., Any]:
+    def kernel(*arguments: Any) -> Any:
+        results = method(arguments[0] if isinstance(arguments[0], list) else arguments)
+        return results[0] if len(results) == 1 else results
 
-
-def _as_returned(results: Sequence[torch.Tensor]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)
+    return kernel

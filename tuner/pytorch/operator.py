@@ -2,43 +2,42 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple, overload
 
-import numpy as np
 import torch
-from torch.autograd import forward_ad
 from tvm import te
 
-from tuner.autograd.passes import Pass
 from tuner.autograd.tracing import traced
-from tuner.autograd.training_step import listed_outputs
 from tuner.files import PathLike
 from tuner.host import private_torch
-from tuner.pytorch import settings
+from tuner.pytorch import arguments, functions, portable, settings
+from tuner.pytorch.kernels import Logbook
 from tuner.pytorch.library import Lease, LibraryOperator, as_arguments
+from tuner.pytorch.shapes import Dim, Shapes, Trace, Traces
 from tuner.runtime.kernel import Kernel
 from tuner.search.budget import split
 
 Formula = Callable[..., Any]
+Dynamic = Mapping[str, Sequence[int] | Mapping[int, str]]
 
-_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
-_INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _FORWARD_SHARE = 1 / 3  # of a tuning budget
+_MOST_SHAPES = 4096
 
 _operators: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
 
 
-class _Trace(NamedTuple):
+class _Route(NamedTuple):
     operator: LibraryOperator
-    single: bool  # whether the formula returned a tensor, and not a sequence
+    trace: Trace
 
 
 class Operator:
@@ -46,16 +45,26 @@ class Operator:
 
     __qualname__: str
 
-    def __init__(self, formula: Formula, log: PathLike | None, autocast: str) -> None:
+    def __init__(
+        self, formula: Formula, log: PathLike | None, autocast: str, dynamic: Dynamic | None = None
+    ) -> None:
         if not callable(formula):
             raise TypeError(f"op decorates a function of te.Tensors, not {type(formula).__name__}")
         if autocast not in ("float32", "lower"):
             raise ValueError(f"autocast must be 'float32' or 'lower', not {autocast!r}")
         self.__name__ = self.__qualname__ = type(formula).__name__
         functools.update_wrapper(self, formula, updated=())
-        self._formula, self._log, self._autocast = formula, log, autocast
-        self._traces: dict[Any, _Trace] = {}
-        self._tracing = threading.Lock()
+        self._formula, self._options = formula, (log, autocast, dynamic)
+        self._logbook, self._lower, self._dynamic = Logbook(log), autocast == "lower", dynamic or {}
+        self._parameters = list(inspect.signature(formula).parameters.values())
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
+        for name in set(self._dynamic).difference(p.name for p in self._parameters):
+            if not takes_any:
+                raise ValueError(f"dynamic names {name!r}, which is no argument of {self.__name__}")
+        self._kinds: dict[Any, Traces] = {}
+        self._operators: dict[int, LibraryOperator] = {}  # by the id of a trace
+        self._calls: dict[Any, _Route] = {}
+        self._tracing = threading.RLock()
         self._routes: list[settings.Route] = []
         self._lease = Lease()
         # A string is a constant to torch.compile, which guards on it.
@@ -63,38 +72,53 @@ class Operator:
         _operators[self._handle] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        seen = self._guarded_settings() if torch.compiler.is_dynamo_compiling() else ()
-        return _call(self._handle, seen, *args, **kwargs)
-
-    def _guarded_settings(self) -> tuple[Any, ...]:
-        """torch.compile does not look into a formula, but guards on what it sees read here."""
+        if not torch.compiler.is_dynamo_compiling():
+            return self._call(args, kwargs)
+        # torch.compile does not look into a formula, but guards on what it sees read here.
         _find_routes(self._handle)
-        values = [settings.follow(start, steps) for start, steps in self._routes]
-        values = [list(v.values()) if isinstance(v, dict) else v for v in values]
-        parts = [part for v in values for part in (v if isinstance(v, tuple | list) else [v])]
-        return tuple(
-            [part for part in parts if part is None or isinstance(part, int | float | str)]
-        )
+        seen, values = settings.plain_values(self._routes), [*args, *kwargs.values()]
+        if functions.is_hidden(values):
+            return _outside_the_graph(self, args, kwargs)
+        return _compiled_call(self._handle, seen, tuple(kwargs), *functions.packed(values))
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        (operator, trace), tensors = self._resolve(args, kwargs)
+        if torch.compiler.is_exporting():
+            results: Sequence[torch.Tensor] = portable.exported_call(trace.forward, tensors)
+        else:
+            results = operator(*tensors)
+        return results[0] if trace.single else tuple(results[: operator.output_count])
 
     def __repr__(self) -> str:
         return f"<Operator {self.__name__}>"
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        """That of a function is shared and named. That of a method goes with its object."""
+    def __deepcopy__(self, memo: dict[int, Any]) -> Operator:
+        """That of a function is shared. That of a method goes with its object."""
         if isinstance(self._formula, FunctionType):
-            return self.__qualname__
-        return Operator, (self._formula, self._log, self._autocast)
+            return self
+        return Operator(copy.deepcopy(self._formula, memo), *self._options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        formula = self._formula
+        if not isinstance(formula, FunctionType):
+            return Operator, (formula, *self._options)
+        return _unpickled, (
+            formula.__module__,
+            self.__qualname__,
+            portable.code_of(formula),
+            self._options,
+        )
 
     @property
     def kernels(self) -> list[Kernel]:
         """Those compiled so far: each forward kernel, followed by its backward kernels."""
-        families = (trace.operator.family() for trace in self._traces.values())
+        families = (operator.family() for operator in self._operators.values())
         return [k for each in itertools.chain(*families) for k in each.kernels.compiled.values()]
 
     def library_call(self, *args: Any, **kwargs: Any) -> tuple[Any, tuple[torch.Tensor, ...]]:
         """The `torch.library` operator that serves this call, and its arguments."""
-        trace, tensors = self._resolve(args, kwargs)
-        return trace.operator.overload, as_arguments(tensors)
+        route, tensors = self._resolve(args, kwargs)
+        return route.operator.overload, as_arguments(tensors)
 
     def tune(
         self,
@@ -105,7 +129,7 @@ class Operator:
         **kwargs: Any,
     ) -> None:
         """Tunes the kernels of this call, within one budget: the forward kernel, and the backward
-        kernel for the tensors that require a gradient. Later calls like it use the winners."""
+        kernel for the tensors that require a gradient. Later calls use the winners."""
         (forward, _), tensors = self._resolve(args, kwargs)
         share = _FORWARD_SHARE if forward.wanted else 1
         first, rest = split(trials, seconds, [share, 1 - share])
@@ -117,138 +141,143 @@ class Operator:
             results = forward(*tensors)
             heads = [torch.randn(y.shape, generator=generator).to(y) for y in results]
             kept = forward.kept([*tensors, *results], forward.wanted)
-            backward, arguments = forward.backward_call(kept, heads, forward.wanted)
-        backward.kernels.tune(arguments, seed=seed, **rest)
+            backward, given = forward.backward_call(kept, heads, forward.wanted)
+        backward.kernels.tune(given, seed=seed, **rest)
 
     def _resolve(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[_Trace, list[torch.Tensor]]:
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[_Route, list[torch.Tensor]]:
         values = [*args, *kwargs.values()]
-        first = next((value for value in values if isinstance(value, torch.Tensor)), None)
-        if first is None:
+        if not (tensors := arguments.tensors_in(values)):
             raise TypeError(f"{self.__name__} needs at least one torch tensor among its arguments")
         if private_torch.is_autocast_on():
-            values = list(map(self._autocasted, values))
-        if private_torch.is_forward_mode_on():
-            self._refuse_tangents(values)
+            tensors = [arguments.autocasted(tensor, self._lower) for tensor in tensors]
+            values = arguments.replaced(values, iter(tensors))
+        # A transform makes its own backward passes, for which nothing is saved.
+        recording = torch.is_grad_enabled() and not private_torch.is_transforming()
+        shapes = tuple([tensor.shape for tensor in tensors])
         try:
-            trace = self._traces.get((_key(values, kwargs), settings.state_of(self._routes)))
-        except TypeError:  # torch.compile's symbolic sizes have no hash
-            trace = None
-        if trace is None:
+            kind = arguments.key_of(values, recording), *kwargs, settings.state_of(self._routes)
+            return self._calls[kind, shapes], tensors
+        except (KeyError, TypeError):  # torch.compile's symbolic sizes have no hash
             with self._tracing:
-                constants = [self._specialised(value) for value in values]
-                self._routes = settings.routes_of(self._formula)
-                call = _key(constants, kwargs, lambda shape: tuple(map(int, shape)))
-                key = call, settings.state_of(self._routes)
-                if key not in self._traces:
-                    self._traces[key] = self._trace(constants, list(kwargs), first.device)
-                trace = self._traces[key]
-        return trace, [value for value in values if isinstance(value, torch.Tensor)]
+                return self._route(values, list(kwargs), shapes, recording), tensors
 
-    def _autocasted(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or value.dtype not in _FLOATS[:3]:
-            return value
-        if not torch.is_autocast_enabled(device := value.device.type):
-            return value
-        lower = self._autocast == "lower"
-        return value.to(torch.get_autocast_dtype(device) if lower else torch.float32)
-
-    def _refuse_tangents(self, values: Sequence[Any]) -> None:
-        """PyTorch would silently drop them."""
-        tensors = (value for value in values if isinstance(value, torch.Tensor))
-        if any(dual.tangent is not None for dual in map(forward_ad.unpack_dual, tensors)):
-            raise NotImplementedError(
-                f"{self.__name__} has no forward-mode derivative: "
-                "use torch.autograd.functional.jvp, which works by reverse mode"
-            )
-
-    def _specialised(self, value: Any) -> Any:
-        if isinstance(value, torch.SymInt | torch.SymFloat):
-            return int(value) if isinstance(value, torch.SymInt) else float(value)
-        if isinstance(value, np.generic):
-            return value.item()
-        if isinstance(value, tuple | list) and not any(map(torch.is_tensor, value)):
-            return (list if isinstance(value, list) else tuple)(map(self._specialised, value))
-        if value is None or isinstance(value, torch.Tensor | int | float | str):
-            return value
-        raise TypeError(
-            f"{self.__name__} got a {type(value).__name__}: pass each tensor as an argument of its "
-            "own, and constants as numbers, strings, None, or tuples or lists of those"
-        )
-
-    def _trace(self, values: list[Any], keywords: list[str], device: torch.device) -> _Trace:
-        if device.type not in ("cpu", "meta", "cuda"):
-            raise ValueError(f"{self.__name__} runs on cpu and cuda tensors, not on {device}")
-        count = len(values) - len(keywords)
-        names = itertools.chain(inspect.signature(self._formula).parameters, itertools.repeat("x"))
-        arguments = [
-            _placeholder(value, name, device) if isinstance(value, torch.Tensor) else value
-            for value, name in zip(
-                values, [*itertools.islice(names, count), *keywords], strict=True
-            )
+    def _route(
+        self, values: list[Any], keywords: list[str], shapes: Shapes, recording: bool
+    ) -> _Route:
+        values = arguments.as_constant(values, self.__name__)
+        tensors, self._routes = arguments.tensors_in(values), settings.routes_of(self._formula)
+        kind = arguments.key_of(values, recording), *keywords, settings.state_of(self._routes)
+        count, device = len(values) - len(keywords), tensors[0].device
+        owners = self._owners(values, keywords)
+        names = [
+            name + f"{owners[:n].count(name)}" * (owners.count(name) > 1)
+            for n, name in enumerate(owners)
         ]
-        named = dict(zip(keywords, arguments[count:], strict=True))
-        returned = traced(self._formula, *arguments[:count], **named)
-        inputs = [argument for argument in arguments if isinstance(argument, te.Tensor)]
-        tensors = (value for value in values if isinstance(value, torch.Tensor))
-        wanted = tuple(
-            n for n, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()
-        )
-        forward = Pass(inputs, listed_outputs(returned))
-        target = str(device) if device.type == "cuda" else "llvm"
-        operator = LibraryOperator(self.__name__, forward, wanted, target, self._log, self._lease)
-        return _Trace(operator, isinstance(returned, te.Tensor))
+        if kind not in self._kinds:
+            if device.type not in ("cpu", "meta", "cuda"):
+                raise ValueError(f"{self.__name__} runs on cpu and cuda tensors, not on {device}")
+            for tensor, name in zip(tensors, names, strict=True):
+                arguments.check(tensor, name, device)
+            self._kinds[kind] = Traces(names, self._declared(owners, shapes))
+
+        def formula(extents: list[list[Any]]) -> tuple[list[te.Tensor], Any]:
+            dtypes = (str(tensor.dtype).removeprefix("torch.") for tensor in tensors)
+            inputs = list(map(te.placeholder, extents, dtypes, names))
+            given = arguments.replaced(values, iter(inputs))
+            named = dict(zip(keywords, given[count:], strict=True))
+            return inputs, traced(self._formula, *given[:count], **named)
+
+        trace = self._kinds[kind].serving(shapes, formula)
+        if id(trace) not in self._operators:
+            wanted = tuple(n for n, x in enumerate(tensors) if x.requires_grad and recording)
+            forward = trace.forward.planned_for(self._kinds[kind].typical_sizes(trace))
+            self._operators[id(trace)] = LibraryOperator(
+                self.__name__, forward, wanted, device, self._logbook, self._lease
+            )
+        route = _Route(self._operators[id(trace)], trace)
+        if all(isinstance(size, int) for shape in shapes for size in shape):
+            if len(self._calls) >= _MOST_SHAPES:
+                self._calls.clear()
+            self._calls[kind, shapes] = route
+        return route
+
+    def _owners(self, values: list[Any], keywords: list[str]) -> list[str]:
+        """For each tensor, the name of the argument that it is in."""
+        places = [p for p in self._parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+        last = [p.name for p in places[-1:]] or ["x"]
+        positional = itertools.chain((p.name for p in places), itertools.cycle(last))
+        names = [*itertools.islice(positional, len(values) - len(keywords)), *keywords]
+        pairs = zip(names, values, strict=True)
+        return [name for name, value in pairs for _ in arguments.tensors_in([value])]
+
+    def _declared(self, owners: list[str], shapes: Shapes) -> dict[Dim, str | None]:
+        declared: dict[Dim, str | None] = {}
+        for n, (name, shape) in enumerate(zip(owners, shapes, strict=True)):
+            for dim in (dims := self._dynamic.get(name, ())):
+                if not -len(shape) <= dim < len(shape):
+                    raise ValueError(f"{name!r} has no dimension {dim} to be dynamic")
+                declared[n, dim % len(shape)] = dims[dim] if isinstance(dims, Mapping) else None
+        return declared
 
 
 @overload
-def op(formula: Formula, /, *, log: PathLike | None = ..., autocast: str = ...) -> Operator: ...
-@overload
-def op(*, log: PathLike | None = ..., autocast: str = ...) -> Callable[[Formula], Operator]: ...
 def op(
-    formula: Formula | None = None, /, *, log: PathLike | None = None, autocast: str = "float32"
+    formula: Formula,
+    /,
+    *,
+    log: PathLike | None = ...,
+    autocast: str = ...,
+    dynamic: Dynamic | None = ...,
+) -> Operator: ...
+@overload
+def op(
+    *, log: PathLike | None = ..., autocast: str = ..., dynamic: Dynamic | None = ...
+) -> Callable[[Formula], Operator]: ...
+def op(
+    formula: Formula | None = None,
+    /,
+    *,
+    log: PathLike | None = None,
+    autocast: str = "float32",
+    dynamic: Dynamic | None = None,
 ) -> Operator | Callable[[Formula], Operator]:
     """Turns a function of `te.Tensor`s into a differentiable function of torch tensors.
 
     log:       the tuning log that kernels are compiled from, and that `tune` appends to.
     autocast:  what tensors become under `torch.autocast`: "float32", or the "lower" precision.
+    dynamic:   dimensions to make symbolic from the first call, by argument: `{"x": [0]}`, or
+               `{"x": {0: "batch"}}` to name them. Any other becomes so once it changes.
     """
-    decorate = functools.partial(Operator, log=log, autocast=autocast)
+    decorate = functools.partial(Operator, log=log, autocast=autocast, dynamic=dynamic)
     return decorate if formula is None else decorate(formula)
 
 
+def _unpickled(module: str, name: str, code: bytes | None, options: tuple[Any, ...]) -> Operator:
+    found = portable.by_name_or_code(module, name, code)
+    return found if isinstance(found, Operator) else Operator(found, *options)
+
+
+_outside_the_graph = torch.compiler.disable(
+    Operator._call, reason="make a closure that goes to an operator outside the compiled code"
+)
+
+
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _call(handle: str, seen: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
-    if seen:
-        _operators[handle]._specialised(seen)  # so that a number that changed stays a constant
-    (operator, single), tensors = _operators[handle]._resolve(args, kwargs)
-    results = operator(*tensors)
-    return results[0] if single else results[: operator.output_count]
+def _compiled_call(
+    handle: str, seen: tuple[Any, ...], keywords: tuple[str, ...], *given: Any
+) -> Any:
+    # A number that has changed is symbolic by now, and must become a constant again.
+    _, values = functions.unpacked(
+        arguments.as_constant([seen, given], _operators[handle].__name__)
+    )
+    count = len(values) - len(keywords)
+    return _operators[handle]._call(
+        values[:count], dict(zip(keywords, values[count:], strict=True))
+    )
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _find_routes(handle: str) -> None:
     _operators[handle]._routes = settings.routes_of(_operators[handle]._formula)
-
-
-def _key(
-    values: Sequence[Any], kwargs: dict[str, Any], sizes: Callable[[Any], Any] = tuple
-) -> tuple[Any, ...]:
-    """Constants go by their repr, as 1 == 1.0 == True and 0.0 == -0.0."""
-    recording = torch.is_grad_enabled()
-    described = [
-        (sizes(value.shape), value.dtype, value.device, recording and value.requires_grad)
-        if isinstance(value, torch.Tensor)
-        else repr(value.item() if isinstance(value, np.generic) else value)
-        for value in values
-    ]
-    return *described, tuple(kwargs)
-
-
-def _placeholder(tensor: torch.Tensor, name: str, device: torch.device) -> te.Tensor:
-    if tensor.dtype not in _FLOATS + _INTEGERS or tensor.layout != torch.strided:
-        raise TypeError(f"{name!r} must be dense and real, not {tensor.layout} of {tensor.dtype}")
-    if tensor.device != device:
-        raise ValueError(f"{name!r} is on {tensor.device}, but the first tensor is on {device}")
-    shape = [int(extent) for extent in tensor.shape]
-    return te.placeholder(shape, str(tensor.dtype).removeprefix("torch."), name)

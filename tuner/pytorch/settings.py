@@ -38,10 +38,12 @@ def routes_of(formula: Any) -> list[Route]:
             value = _reached(start, steps)
             if isinstance(value, BuiltinMethodType):
                 routes += [(start, steps[:-1])] * (value.__name__ in _READING_METHODS)
-            elif not _is_from_a_library(value):
+            elif not is_from_a_library(value):
                 routes.append((start, steps))
                 pending += [value] * callable(value)
                 routes += [(start, (*steps, (True, name))) for name in _plain_attributes(value)]
+            elif callable(value) and not isinstance(_reached(start, steps[:1]), ModuleType):
+                routes.append((start, steps))  # a choice such as `self.activation = topi.tanh`
     return routes
 
 
@@ -60,6 +62,30 @@ def follow(value: Any, steps: tuple[Hop, ...]) -> Any:
 def state_of(routes: list[Route]) -> tuple[Any, ...]:
     """Equal while the formula would read the same."""
     return tuple([_described(_reached(*route)) for route in routes])
+
+
+def plain_values(routes: list[Route]) -> tuple[Any, ...]:
+    """The numbers, strings and flags among them, read in a way that torch.compile can follow."""
+    values = [follow(start, steps) for start, steps in routes]
+    values = [list(v.values()) if isinstance(v, dict) else v for v in values]
+    parts = [part for v in values for part in (v if isinstance(v, tuple | list) else [v])]
+    return tuple([part for part in parts if part is None or isinstance(part, int | float | str)])
+
+
+def function_key(function: Any) -> Any:
+    """Equal for functions that would do the same, such as one lambda made again for each call."""
+    if isinstance(function, functools.partial):
+        return function_key(function.func), _described((function.args, function.keywords))
+    if is_from_a_library(function):
+        return _described(function)
+    if not isinstance(function, FunctionType):
+        return _described(function), state_of(routes_of(function))
+    defaults = _described((function.__defaults__, function.__kwdefaults__))
+    return function.__code__, defaults, state_of(routes_of(function))
+
+
+def functions_behind(function: Any) -> list[Any]:
+    return [value for route in routes_of(function) if callable(value := _reached(*route))]
 
 
 def is_plain(value: Any) -> bool:
@@ -102,11 +128,13 @@ def _same_method(a: Any, b: Any) -> bool:
     return both and a.__self__ is b.__self__ and a.__func__ is b.__func__
 
 
-def _is_from_a_library(value: Any) -> bool:
+def is_from_a_library(value: Any) -> bool:
     if isinstance(value, functools.partial) or not (
         callable(value) or isinstance(value, ModuleType)
     ):
         return False
+    if type(value).__module__.startswith("tuner."):  # an operator has its formula's __module__
+        return True
     home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     return str(home).partition(".")[0] in _LIBRARIES
 
@@ -130,7 +158,7 @@ def _written_in(function: Any) -> Iterator[Route]:
         return
     code = plain.__code__
     cells = dict(zip(code.co_freevars, plain.__closure__ or (), strict=True))
-    for is_global, name, steps in _names_read(code):
+    for is_global, name, steps in names_read(code):
         if is_global:
             yield plain.__globals__, ((False, name), *steps)
         elif name in cells:
@@ -140,7 +168,7 @@ def _written_in(function: Any) -> Iterator[Route]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_read(code: CodeType) -> list[tuple[bool, str, tuple[Hop, ...]]]:
+def names_read(code: CodeType) -> list[tuple[bool, str, tuple[Hop, ...]]]:
     """(whether it is a global, a name, the steps after it). What the code assigns is left out."""
     found, assigned = [], set()
     lines = [line for line in dis.get_instructions(code) if line.opname != "EXTENDED_ARG"]
@@ -152,7 +180,7 @@ def _names_read(code: CodeType) -> list[tuple[bool, str, tuple[Hop, ...]]]:
             if (steps := _steps_in(lines[n + 1 :])) is not None:
                 found.append((line.opname == "LOAD_GLOBAL", name, steps))
     for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
-        found += [each for each in _names_read(inner) if each[0] or each[1] in inner.co_freevars]
+        found += [each for each in names_read(inner) if each[0] or each[1] in inner.co_freevars]
     kept = (each for each in found if assigned.isdisjoint([each[1], *(k for _, k in each[2])]))
     return list(dict.fromkeys(kept))
 

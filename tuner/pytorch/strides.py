@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tvm import te
+from tvm import te, tirx
 
 from adjoint.ir.tvm.from_te import Importer
 from adjoint.ir.tvm.to_te import Exporter
@@ -22,7 +22,6 @@ class Layout:
     x[:, :4].T, for x of shape (5, 12), is base[3 * j, i] for a base of shape (13, 4).
     """
 
-    shape: tuple[int, ...]
     indices: tuple[tuple[tuple[int, int], ...], ...]  # each a sum of (dimension of the view, step)
 
     @staticmethod
@@ -43,12 +42,36 @@ class Layout:
             indices.insert(0, ((outer.pop(), 1),))
         if outer:
             indices.insert(0, tuple((dim, strides[dim] // block) for dim in outer))
-        shape = (1 + sum(step * (sizes[dim] - 1) for dim, step in index) for index in indices)
-        return Layout(tuple(shape), tuple(indices))
+        return Layout(tuple(indices))
+
+    @property
+    def suits_any_size(self) -> bool:
+        """The step along an outer dimension of a slice would change with the inner sizes."""
+        return all(len(index) == 1 for index in self.indices)
+
+    def shape_for(self, sizes: Sequence[Any]) -> list[Any]:
+        """That of the base."""
+        spans = ([(sizes[dim], step) for dim, step in index] for index in self.indices)
+        return [
+            span[0][0]
+            if len(span) == span[0][1] == 1
+            else 1 + sum(step * (n - 1) for n, step in span)
+            for span in spans
+        ]
+
+    def describes(self, tensor: torch.Tensor) -> bool:
+        shape, strides = self.shape_for(tensor.shape), [0] * tensor.ndim
+        for position, index in enumerate(self.indices):
+            for dim, step in index:
+                strides[dim] = step * math.prod(shape[position + 1 :])
+        actual = zip(tensor.shape, tensor.stride(), strides, strict=True)
+        return not tensor.numel() or all(n == 1 or a == b for n, a, b in actual)
 
     def base(self, tensor: torch.Tensor) -> torch.Tensor:
-        strides = [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
-        return tensor.as_strided(self.shape, strides)
+        shape = [max(n, 0) for n in self.shape_for(tensor.shape)]
+        if not tensor.numel():
+            return tensor.new_zeros(shape)
+        return tensor.as_strided(shape, [math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
 
     def view(self, base: te.Tensor, like: te.Tensor) -> te.Tensor:
         def element(*axes: Any) -> Any:
@@ -73,10 +96,11 @@ def over_bases(
         return inputs, outputs
     importer, arguments, sources = Importer(keep_guards=True), [], {}
     for x, layout in zip(inputs, layouts, strict=True):
-        arguments.append(te.placeholder(layout.shape, x.dtype, x.name) if layout else x)
+        sizes = [n.value if isinstance(n, tirx.IntImm) else n for n in x.shape]
+        arguments.append(te.placeholder(layout.shape_for(sizes), x.dtype, x.name) if layout else x)
         sources[importer.tensor(x)] = layout.view(arguments[-1], x) if layout else x
     stages = [stage for op in producers_first(outputs, inputs) for stage in importer.stages(op)]
-    results, exporter = list(map(importer.tensor, outputs)), Exporter(importer)
+    results, exporter = list(map(importer.tensor, outputs)), Exporter(importer, keeps_ranges=True)
     importer.te_tensors |= sources
     for stage in stages:
         exporter.stage(stage)

@@ -14,9 +14,11 @@ class Origin(msgspec.Struct, frozen=True):
     summary: str
     config: dict[str, Any]
     fallback: str | None  # why the default was used; None if the config came from the log
+    nearest: str | None = None  # the input shapes that it was tuned at, if not at these
 
     def __str__(self) -> str:
         source = f"default, as {self.fallback}" if self.fallback else "from the log"
+        source += f", tuned at the nearest shapes ({self.nearest})" if self.nearest else ""
         return f"{self.summary}: {source}"
 
 

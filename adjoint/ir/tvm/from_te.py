@@ -78,6 +78,8 @@ class Importer:
         self._origins: dict[Tensor, Tensor] = {}  # of the tensors in a scan's body
         self.sizes: dict[tirx.Var, Expr] = {}
         self._overruns: list[Overrun] = []
+        self.ranges: dict[Tensor, dict[Expr, Sequence[Expr]]] = {}
+        """By a stage's first output: the start and stop of each axis that walks a tensor."""
         self.gates: set[Expr] = set()  # the plain comparisons that stand for those conditions
 
     def tensor(self, tensor: te.Tensor) -> Tensor:
@@ -164,6 +166,7 @@ class Importer:
         dtypes = [str(source.ty) for source in body.source]
         reduce_axes: list[Expr] = []
         conditions: list[Expr] = []
+        ranges: dict[Expr, Sequence[Expr]] = {}
 
         def sources(bindings: dict[Any, Expr]) -> tuple[Expr, ...]:
             typed = zip(body.source, dtypes, strict=True)
@@ -186,6 +189,8 @@ class Importer:
             reduce_axes.append(k)
             scope[iv.var] = box.origin if box.extent.equals(1) else box.origin + k
             lead = start - box.origin
+            if box.walked and box.origin.equals(0):
+                ranges[k] = start, start + extent
             conditions += [lead <= k, k < lead + extent]
         where = build.all_of([*conditions, self.expr(body.condition, scope)])
         reducer, values = self._reducer(body.combiner, dtypes), sources(scope)
@@ -198,6 +203,7 @@ class Importer:
             for n, dtype in enumerate(dtypes)
         )
         stages = _separate(Stage(states, axes, values, tuple(reduce_axes), reducer, where))
+        self.ranges.update({stage.outputs[0]: ranges for stage in stages if ranges})
         finals = [state[axes] for state in states]
         if body.init:
             typed = zip(body.init, dtypes, strict=True)

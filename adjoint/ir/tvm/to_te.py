@@ -28,8 +28,10 @@ Scope = dict[Expr, Any]
 class Exporter:
     """The inverse of `importer`, with which it shares tensors and symbolic sizes."""
 
-    def __init__(self, importer: Importer) -> None:
-        self._importer = importer
+    def __init__(self, importer: Importer, keeps_ranges: bool = False) -> None:
+        """With `keeps_ranges`, a range from data stays one, and so is checked when compiled.
+        Plain TVM would leave an empty one unwritten."""
+        self._importer, self._keeps_ranges = importer, keeps_ranges
         self._combiners: dict[Reducer, Any] = {}
 
     def stage(self, stage: Node, tag: str = "") -> list[te.Tensor]:
@@ -99,6 +101,15 @@ class Exporter:
         if any(k.extent.hi <= 0 for k in stage.reduce_axes):
             return [self.typed(identity, scope) for identity in reducer.identity]
         axes = [self._axis(k, tirx.IterVar.CommReduce, scope) for k in stage.reduce_axes]
+        ranges = self._importer.ranges.get(stage.outputs[0], {}) if self._keeps_ranges else {}
+        for k, (start, stop) in ranges.items():
+            ends = [_as(self.expr(end, scope), INDEX) for end in (start, stop)]
+            scope[k] = tirx.Var(k.name, INDEX)
+            axes[stage.reduce_axes.index(k)] = tirx.IterVar(
+                ir.Range(*ends), scope[k], tirx.IterVar.CommReduce
+            )
+            rest = (c for c in build.conjuncts(stage.where) if c not in (start <= k, k < stop))
+            stage = replace(stage, where=build.all_of(rest))
         masked = zip(stage.values, reducer.identity, strict=True)
         sources = [self.typed(build.select(stage.where, *pair), scope) for pair in masked]
         combiner, always = self._combiner(reducer), tirx.const(True, "bool")

@@ -306,7 +306,6 @@ def test_any_name_will_do():
     [
         (lambda: scaled(1.0), TypeError, "at least one torch tensor"),
         (lambda: scaled(torch.ones(2), by=object()), TypeError, "got a object"),
-        (lambda: scaled(torch.ones(2), by=[torch.ones(2)]), TypeError, "argument of its own"),
         (
             lambda: scaled(torch.ones(2, dtype=torch.cfloat)),
             TypeError,
@@ -345,11 +344,6 @@ def test_or_zero_ignores_a_label_and_the_gaps_of_a_slice():
     assert sliced.tolist() == [1, 0, 0]
 
 
-def test_forward_mode_is_refused():
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        scaled(forward_ad.make_dual(torch.ones(2), torch.ones(2)))
-
-
 def test_an_operator_without_a_gradient_is_refused_only_when_one_is_needed():
     @tuner.pytorch.op
     def opaque(x):
@@ -374,14 +368,3 @@ def test_tuning_covers_both_kernels_and_its_log_serves_another_operator(tmp_path
 def test_shapes_that_do_not_fit_the_formula_are_refused():
     with pytest.raises(ValueError, match="reads 'b'"):
         tuner.pytorch.op(l1_distance)(torch.ones(5, 7), torch.ones(6, 3))
-
-
-def test_functional_transforms_work_or_refuse():
-    x = torch.randn(2, 3)
-    triple = lambda x: scaled(x, by=3.0)  # noqa: E731
-    torch.testing.assert_close(torch.autograd.functional.jvp(triple, x, x)[1], 3 * x)
-    torch.testing.assert_close(torch.vmap(triple)(x), 3 * x)
-    with pytest.raises(RuntimeError):
-        torch.func.grad(lambda x: triple(x).sum())(x)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(triple, (x,), (x,))
