@@ -25,7 +25,7 @@ from schedules.code.statements import (
     Require,
 )
 from schedules.code.storage import Slot, assign_slots
-from schedules.code.values import ValueEmitter, convert, storage_dtype, vector_type
+from schedules.code.values import ValueEmitter, convert, prefetch, storage_dtype, vector_type
 from schedules.nests.nest import element_count
 
 
@@ -41,7 +41,7 @@ class FunctionBuilder:
             values.variables.setdefault(size, tirx.Var(size.name, INDEX))
         params = [self._parameter(tensor) for tensor in tensors]
         values.statements.append(self._block(body))
-        root = sblock("root", sequence(values.statements))
+        root = sblock("root", sequence([*values.preamble(), *values.statements]))
         function = tirx.PrimFunc([*params, *(values.variables[size] for size in scalars)], root)
         attrs = {"global_symbol": "main", "s_tir": True, "tirx.noalias": True}
         self.module = tvm.IRModule({"main": function.with_attr(attrs)})
@@ -114,9 +114,7 @@ class FunctionBuilder:
                 emitted = tirx.Evaluate(values.scalar(call))
             case Prefetch(tensor, position):
                 element = tirx.BufferLoad(values.buffers[tensor], [values.scalar(position)])
-                reading_data_soon = [tirx.IntImm("int32", n) for n in (0, 3, 1)]
-                hint = ir.Op.get("tirx.prefetch"), tirx.address_of(element), *reading_data_soon
-                emitted = tirx.Evaluate(tirx.call_intrin("void", *hint))
+                emitted = tirx.Evaluate(prefetch(tirx.address_of(element)))
             case Require(condition, error, message):
                 holds = values.scalar(condition)
                 emitted = tirx.AssertStmt(holds, ir.StringImm(error), [ir.StringImm(message)])
@@ -133,7 +131,7 @@ class FunctionBuilder:
         self._grids.append(grid)
         dtypes = [self._values.width(var, var.extent) for var in grid.vars]
         loop_vars = list(map(self._declare, grid.vars, dtypes))
-        emitted = sblock(name, self._block(grid.body))
+        emitted = sblock(name, sequence([*self._values.preamble(), self._block(grid.body)]))
         for var, loop_var, dtype in reversed(list(zip(grid.vars, loop_vars, dtypes, strict=True))):
             extent = convert(self._extent(var.extent), dtype)
             emitted = tirx.For(loop_var, tirx.IntImm(dtype, 0), extent, 0, emitted)

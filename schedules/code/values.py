@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from adjoint.ir import build, index
 from adjoint.ir.expr import INDEX, TRUE, Expr, Tensor, const, is_float, node, numpy_dtype, walk
@@ -55,6 +55,10 @@ class ValueEmitter:
         self.buffers: dict[Tensor, Any] = {}
         self.statements: list[Any] = []
         self._values: dict[Expr, Any] = {}
+
+    def preamble(self) -> list[Any]:
+        """The statements that start a function, and the body of a grid."""
+        return []
 
     def expand(self, expr: Expr) -> Expr | None:
         """`expr` in terms of operations that the target has, or None if it has this one."""
@@ -271,3 +275,8 @@ def _round_to_bfloat16(x: Expr) -> Expr:
     rounded = build.call("shr", bits + odd + 0x7FFF, sixteen)
     half = build.cast(build.select(build.call("isnan", x), 0x7FC0, rounded), "uint16")
     return build.call("reinterpret", half, dtype="bfloat16")
+
+
+def prefetch(address: Any) -> Any:
+    reading_data_soon = [tirx.IntImm("int32", n) for n in (0, 3, 1)]
+    return tirx.call_intrin("void", ir.Op.get("tirx.prefetch"), address, *reading_data_soon)

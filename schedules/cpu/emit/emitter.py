@@ -18,6 +18,7 @@ from schedules.code.values import (
     convert,
     is_true,
     lanes_of,
+    prefetch,
     storage_dtype,
 )
 from schedules.cpu.emit import vector_math
@@ -32,6 +33,14 @@ class CpuEmitter(ValueEmitter):
     def __init__(self) -> None:
         super().__init__()
         self._held: set[Any] = set()
+
+    def preamble(self) -> list[Any]:
+        """LLVM aligns spilled vectors only in a function that has a frame pointer, so ask for it.
+
+        Otherwise some cross a cache line or a page, which can make a kernel four times as slow.
+        """
+        frame = tirx.call_llvm_intrin("handle", "llvm.frameaddress", tirx.IntImm("int32", 0))
+        return [tirx.Evaluate(prefetch(frame))]
 
     def bind(self, value: Any) -> Any:
         if str(value.ty).startswith("bool"):
