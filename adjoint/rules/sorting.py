@@ -45,9 +45,9 @@ def _sorted(output: te.Tensor, inputs: list[te.Tensor], head: te.Tensor) -> list
     if results == "both":
         positions = output.op.output(1)
     elif output.op.name == TOPK and not output.shape[axis].same_as(data.shape[axis]):
-        positions = topi.topk(data, int(output.shape[axis]), axis, "indices", ascending)
+        positions = topi.topk(data, int(output.shape[axis]), axis, "indices", ascending, "int32")
     else:
-        positions = topi.argsort(data, None, axis, ascending, "int64")
+        positions = topi.argsort(data, None, axis, ascending, "int32")
     extra, rank = head.ndim - output.ndim, te.reduce_axis((0, output.shape[axis]), "rank")
 
     def element(*i: Any) -> Any:

@@ -13,7 +13,7 @@ from scan_programs import (
     first_rows,
     longer,
 )
-from schedule_tools import assert_same, call, plan_of, run
+from schedule_tools import assert_same, call, compiled, plan_of, run
 from tvm import te, topi
 
 import adjoint
@@ -26,6 +26,7 @@ from schedules.work import Sizes
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("order", "seed"), [(1, None), (2, 1)])
+@pytest.mark.sweep
 def test_values_and_gradients_are_pytorchs(name, order, seed):
     exact = seed and name not in ONLY_FLOAT32
     inputs, outputs, arrays, expected = derivatives(
@@ -163,3 +164,21 @@ def test_a_read_before_the_first_row_is_refused():
     y = te.scan(first_rows(x), te.compute((5,), lambda t: s[t - 2] + x[t], "update"), s)
     with pytest.raises(ValueError, match="'update' reads 'scan' at -1 to 2"):
         tuner.compile([x], [y])
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_chunks_of_a_symbolic_length_end_anywhere(seed):
+    x = te.placeholder((2, te.var("n")), "float64")
+    program = schedules.Program.from_te([x], [topi.cumsum(x, 1)])
+    function = compiled(program, seed)
+    for n in (
+        0,
+        1,
+        31,
+        32,
+        33,
+        *(32 * 48 * k + d for k in (1, 8) for d in (-33, -1, 0, 1, 32)),
+        300_001,
+    ):
+        rows = np.random.default_rng(n).standard_normal((2, n))
+        np.testing.assert_allclose(call(function, program, [rows])[0], rows.cumsum(1), atol=1e-9)

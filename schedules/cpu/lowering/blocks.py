@@ -139,7 +139,7 @@ class _Lowering:
                 depth + 1, *self._restricted(depth, steps, facts, start, extent)
             )
 
-        whole, rest = a.extent // size, a.extent % size
+        whole, rest = _full_blocks(a.extent, size)
         if rest.equals(0):
             return block(counter * size, const(size))
         full = axis(f"{a.name}_full", whole)
@@ -151,7 +151,7 @@ class _Lowering:
             return [self.depth(depth + 1, *self._restricted(depth, steps, facts, start, extent))]
 
         a, size = self._levels[depth]
-        whole, rest = a.extent // size, a.extent % size
+        whole, rest = _full_blocks(a.extent, size)
         full = axis(f"{a.name}_full", whole)
         body: list[Statement] = [Loop(full, block(full * size, const(size)))]
         return body if rest.equals(0) else [*body, If(rest > 0, block(whole * size, rest))]
@@ -183,6 +183,8 @@ class _Lowering:
         inside.sliced = {
             t: steps.sliced.get(t, set()) | sliced.get(t, set()) for t in steps.scratch
         }
+        if extent.is_const and (chunked := _rounded_up(whole.extent)):
+            facts &= (start + part + 1) * chunked[1] <= chunked[0]
         return inside, facts & (start + part < whole.extent)
 
     def _shrunk(self, tensor: Tensor, depth: int, steps: Steps) -> Tensor:
@@ -233,6 +235,23 @@ class _Lowering:
                 config = CpuConfig(blocking, (tiling,))
                 return [lower_blocks([profile], nest.outputs, config, self._machine)]
         return tiled(nest, tiling, lanes, facts, masking)
+
+
+def _rounded_up(extent: Expr) -> tuple[Expr, int] | None:
+    """(n, length), if this symbolic extent counts chunks of which the last may be short."""
+    match extent:
+        case Expr("floordiv", (padded, length)) if length.is_const and length.value > 1:
+            n = padded - (length.value - 1)
+            return (n, length.value) if n.lo >= 0 else None
+    return None
+
+
+def _full_blocks(extent: Expr, size: int) -> tuple[Expr, Expr]:
+    """Their number, and what is left. A short chunk is left over, so that they need no masks."""
+    if not (chunked := _rounded_up(extent)):
+        return extent // size, extent % size
+    whole = chunked[0] // (chunked[1] * size)
+    return whole, build.maximum(build.minimum(extent - whole * size, size), 0)
 
 
 def _one_row(nest: Nest) -> Nest:

@@ -228,7 +228,8 @@ class CoreModel:
             if placement.is_turned(n):
                 ports.add(results * width, stores=1)
             elif resumes and placement.is_staged(n) and not write.cover:
-                ports.add(results * width * (2 if profile.long_sums[n] else 1), 0, 1, 1)
+                halves, widening = (2, 4) if profile.long_sums[n] else (1, 0)
+                ports.add(results * width * halves, widening, 1, 1)
             else:
                 self._add_access(ports, access, results * width, True, padded=False)
                 ports.add(results * width * resumes, loads=1.3)
