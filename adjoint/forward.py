@@ -5,6 +5,7 @@ and no rule is needed but those of reverse mode.
 """
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from tvm import te
 
@@ -13,7 +14,7 @@ from adjoint.arguments import tensor_list
 from adjoint.errors import NotDifferentiableError
 from adjoint.ir.tvm.walks import producers_first, sources_of, tensor_key
 
-Tensors = te.Tensor | Sequence[te.Tensor]
+Tensors: TypeAlias = te.Tensor | Sequence[te.Tensor]
 
 
 def jvp(output: Tensors, inputs: Tensors, tangents: Tensors) -> list[te.Tensor]:

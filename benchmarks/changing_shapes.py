@@ -59,8 +59,13 @@ def symbolic_against_fixed(name: str) -> float:
     inputs = leaves(drawn)
     fixed, symbolic = (tuner.pytorch.op(case.workload.forward) for _ in range(2))
     # An earlier batch, of which only the shapes matter.
-    earlier = [[n - (d in dims) for d, n in enumerate(x.shape)] for x, dims in zip(inputs, VARYING[name], strict=True)]
-    symbolic.library_call(*leaves([x.new_empty(shape) for x, shape in zip(inputs, earlier, strict=True)]))
+    earlier = [
+        [n + (d in dims) for d, n in enumerate(x.shape)]
+        for x, dims in zip(inputs, VARYING[name], strict=True)
+    ]
+    symbolic.library_call(
+        *leaves([x.new_empty(shape) for x, shape in zip(inputs, earlier, strict=True)])
+    )
 
     def step(operator: Form) -> list[Tensor]:
         output = operator(*inputs)
@@ -70,7 +75,9 @@ def symbolic_against_fixed(name: str) -> float:
         assert (ours - theirs).norm() <= 1e-3 * theirs.norm(), name
     sizes = len(symbolic.kernels[0].signature.sizes)
     before, after = in_turns([functools.partial(step, each) for each in (fixed, symbolic)])
-    print(f"| `{name}` | {sizes} | {before:.3g} | {after:.3g} | {after / before:.2f}x |", flush=True)
+    print(
+        f"| `{name}` | {sizes} | {before:.3g} | {after:.3g} | {after / before:.2f}x |", flush=True
+    )
     return after / before
 
 
@@ -120,7 +127,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="only these workloads, and nothing else")
     names = parser.parse_args().names
     with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(TE_ADJOINT_CACHE=f"{cache}/ours", TORCHINDUCTOR_CACHE_DIR=f"{cache}/torch")
+        os.environ.update(
+            TE_ADJOINT_CACHE=f"{cache}/ours", TORCHINDUCTOR_CACHE_DIR=f"{cache}/torch"
+        )
         if not names:
             whole_training()
             per_sample_gradients()

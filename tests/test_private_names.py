@@ -88,3 +88,42 @@ def test_pytorch_tells_of_transforms_and_of_a_symbols_value():
 
 def test_pytorch_exports_its_threads():
     assert all(map(private_torch.c_function, ["torch_parallel_for", "torch_get_num_threads"]))
+
+
+def test_pytorch_describes_its_operators():
+    softplus, x = torch.ops.aten.softplus.default, torch.ones(1)
+    assert private_torch.in_schema_order(softplus, [x], {"threshold": 5}) == [x, 1, 5]
+    torch.testing.assert_close(private_torch.decomposition_of(softplus)(x), softplus(x))
+    assert hasattr(private_torch.dispatch_mode(), "__torch_dispatch__")
+
+
+def test_torch_compiles_graph_tells_of_buffers_writes_and_modes():
+    told = {}
+
+    def backend(module, _):
+        nodes = list(module.graph.nodes)
+        inputs = {private_torch.source_name(n): n for n in nodes if n.op == "placeholder"}
+        examples = {name: node.meta["example_value"] for name, node in inputs.items()}
+        told["buffers"] = [name for name in inputs if private_torch.is_buffer(inputs[name])]
+        told["written"] = [name for name in inputs if private_torch.was_written(examples[name])]
+        told["reshaping"] = [n.target for n in nodes if private_torch.changes_a_shape(n)]
+        with private_torch.tracing(module.graph):
+            told["modes"] = sum(map(private_torch.applied_mode_change, nodes))
+            assert private_torch.is_plain_fake(examples["x"] + torch.ones(2))
+        return module.forward
+
+    class Counting(torch.nn.Module):
+        def forward(self, x):
+            with torch.no_grad(), torch.autocast("cpu"):
+                self.calls.add_(1)
+            return (x * 2).unsqueeze_(0)
+
+    module = Counting()
+    module.register_buffer("calls", torch.zeros(()))
+    torch.compile(module, backend=backend, fullgraph=True)(torch.ones(2).add_(1))
+    assert told == {
+        "buffers": ["calls"],
+        "written": ["calls"],
+        "reshaping": ["unsqueeze_"],
+        "modes": 4,
+    }

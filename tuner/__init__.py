@@ -59,7 +59,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("buffers", "pytorch", "relax"):
+    if name in ("buffers", "dynamo", "pytorch", "relax"):
         return importlib.import_module(f"tuner.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")
@@ -68,4 +68,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "pytorch", "relax"]
+    return [*__all__, "dynamo", "pytorch", "relax"]

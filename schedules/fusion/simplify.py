@@ -60,6 +60,9 @@ def _plainer(expr: Expr) -> Expr | None:
             return a < b
         case Expr("lt", (zero, Expr("sub", (a, b)))) if zero.equals(0) and is_float(a.dtype):
             return b < a
+        # This branch was there only to give the kink a gradient of zero.
+        case Expr("select", (Expr("eq", (x, zero)), same, Expr("fabs", (y,)) as magnitude)):
+            return magnitude if x is y and zero is same and zero.equals(0) else None
     if expr.op == "div" and expr.args[1].is_const:
         mantissa, exponent = math.frexp(expr.args[1].value)
         exact = abs(mantissa) == 0.5 and abs(exponent) < 14

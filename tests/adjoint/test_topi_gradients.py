@@ -380,6 +380,7 @@ def test_normalisation(ours, theirs):
 @pytest.mark.parametrize(
     ("kernel", "stride", "dilation"), list(itertools.product((1, 2, 3), repeat=3))
 )
+@pytest.mark.sweep
 def test_convolution(kernel, stride, dilation):
     for groups, pad, run in [(1, 0, interpreted), (2, 1, compiled), (4, 2, interpreted)]:
         assert_matches_torch(

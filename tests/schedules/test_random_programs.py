@@ -17,7 +17,7 @@ import schedules
 import tuner
 from adjoint.ir.expr import numpy_dtype
 
-# For a longer hunt: TE_ADJOINT_SEEDS=0:20000 scripts/test tests/schedules/test_random_programs.py
+# For a longer hunt: TE_ADJOINT_SEEDS=0:20000 scripts/test --sweeps -k test_random_programs
 SEEDS = range(*map(int, os.environ.get("TE_ADJOINT_SEEDS", "0:48").split(":")))
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 WITH_SCANS = 100_000  # the first seed whose programs hold a te.scan
@@ -96,6 +96,7 @@ def strided(array, rng):
         *_ONCE_FAILED,
     ],
 )
+@pytest.mark.sweep(*map(str, _ONCE_FAILED))
 def test_a_random_program(seed):
     dtype, rng = DTYPES[seed % 4], np.random.default_rng(seed)
     program = drawn(seed, dtype)

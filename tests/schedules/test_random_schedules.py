@@ -13,7 +13,7 @@ from tvm import te, topi
 import adjoint
 import tuner
 
-# For a longer hunt: TE_ADJOINT_SEEDS=0:2000 pytest tests/schedules/test_random_schedules.py
+# For a longer hunt: TE_ADJOINT_SEEDS=0:2000 scripts/test --sweeps -k test_random_schedules
 SEEDS = range(*map(int, os.environ.get("TE_ADJOINT_SEEDS", "0:40").split(":")))
 
 
@@ -22,6 +22,7 @@ def random_target(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep
 def test_a_random_program_and_its_gradients_under_a_random_config(seed):
     program = random_program(random.Random(seed), "float64", longest_axis=(6, 11, 19)[seed % 3])
     head = te.placeholder(program.output.shape, "float64", "head")
@@ -36,6 +37,7 @@ def test_a_random_program_and_its_gradients_under_a_random_config(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep
 def test_a_workload_under_a_random_config(seed):
     inputs, outputs, arrays = workload_case(list(SMALL)[seed % len(SMALL)], seed)
 
@@ -45,6 +47,7 @@ def test_a_workload_under_a_random_config(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.sweep
 def test_a_filter_over_a_random_dilation_of_an_interpolation(seed):
     rng = random.Random(seed)
     stride, taps, step, length = (rng.randint(*span) for span in [(2, 4), (5, 9), (1, 2), (3, 11)])

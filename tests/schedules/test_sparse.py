@@ -27,6 +27,7 @@ CASES = ON_EVERY_TARGET | ON_A_CPU
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(CASES)))
+@pytest.mark.sweep
 def test_values_and_gradients_are_pytorchs(name, seed):
     inputs, outputs, arrays, expected = derivatives(CASES[name], "float64", 1)
     assert_same(run(inputs, outputs, arrays, seed if seed % 2 else None), expected, 1e-10)
@@ -282,6 +283,7 @@ def test_compile_names_a_gradient_that_is_far_costlier_than_its_forward_pass():
 
 
 @pytest.mark.parametrize("name", ["csr", "documents"])
+@pytest.mark.sweep
 def test_tuning_draws_sorted_offsets_and_keeps_the_values(name):
     inputs, outputs, arrays, expected = derivatives(CASES[name], "float32", 1)
     program = schedules.Program.from_te(inputs, outputs)

@@ -195,6 +195,7 @@ def test_integers_and_booleans(dtype, seed):
 @pytest.mark.parametrize(
     "name", ["matmul", "layer_norm", "conv_stride2", "l1_distance", "max_pool"]
 )
+@pytest.mark.sweep
 def test_one_kernel_serves_every_size(name, seed):
     def shapes(m, n):
         return {
@@ -270,6 +271,7 @@ def test_a_long_chain_of_shared_values():
 @pytest.mark.parametrize(
     ("stride", "taps", "padding"), [(2, 4, 1), (2, 3, 0), (3, 5, 2), (4, 3, 1)]
 )
+@pytest.mark.sweep
 def test_a_transposed_convolution(stride, taps, padding, seed):
     x, w = te.placeholder((2, 3, 5, 9)), te.placeholder((3, 4, taps, taps))
     y = topi.nn.conv2d_transpose_nchw(x, w, (stride,) * 2, (padding,) * 2, "float32", (0, 1))

@@ -32,6 +32,8 @@ class Pass:
     outputs: Sequence[te.Tensor]
     given: Sequence[te.Tensor] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)  # typical of the symbolic ones
+    stand_ins: Sequence[tuple[te.Tensor, te.Tensor]] = ()
+    """Pairs of which the first hands its gradient, as it is, to the second."""
 
     def planned_for(self, sizes: Mapping[str, int]) -> Pass:
         return replace(self, sizes=sizes)
@@ -49,8 +51,11 @@ class Pass:
         head for each `seeded` output."""
         outputs = [self.outputs[n] for n in seeded]
         heads = [te.placeholder(y.shape, y.dtype, f"{y.name}_head") for y in outputs]
-        gradients = list(adjoint.differentiate(outputs, [self.inputs[n] for n in wanted], heads))
-        return Pass([*read_by(gradients, self.inputs), *heads], gradients, sizes=self.sizes)
+        override = {a: ([b], lambda _, __, head: [head]) for a, b in self.stand_ins}
+        targets = [self.inputs[n] for n in wanted]
+        gradients = list(adjoint.differentiate(outputs, targets, heads, override))
+        inputs = [*read_by(gradients, self.inputs), *heads]
+        return replace(self, inputs=inputs, outputs=gradients, given=())
 
     def worth_saving(self, backward: Pass) -> list[te.Tensor]:
         """What `backward` needs that does not depend on a head, and is cheaper to keep than to

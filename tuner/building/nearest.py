@@ -50,7 +50,7 @@ def borrowed_choice(
         return None
     pairs = zip(program.inputs, _shapes(tuned), strict=True)
     there = Sizes({e: n for x, shape in pairs for e, n in zip(x.shape, shape, strict=False)})
-    offers, configs = defaultdict(list), {}
+    offers, configs = defaultdict(list), dict[str, Config]()
     for donor in tuned.tasks:
         offers[_kind(donor)].append(donor)
     for task in plan.tasks:

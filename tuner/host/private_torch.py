@@ -3,8 +3,12 @@
 Only code that already holds a torch tensor calls these, so PyTorch need not be installed.
 """
 
+import contextlib
 import ctypes
+import importlib
+import re
 import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -37,3 +41,80 @@ def hint_of(size: Any) -> int:
 def c_function(name: str) -> int | None:
     library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
     return ctypes.cast(library[name], ctypes.c_void_p).value
+
+
+def dispatch_mode() -> Any:
+    return importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+
+def decomposition_of(operator: Any) -> Any:
+    return importlib.import_module("torch._decomp").decomposition_table.get(operator)
+
+
+def in_schema_order(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """All the arguments of a call, defaults included."""
+    rest = operator._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+def has_hint(number: Any) -> bool:
+    """False for a symbolic number that comes from data."""
+    return isinstance(number, int | float) or number.node.hint is not None
+
+
+def is_plain_fake(tensor: Any) -> bool:
+    wrapped = sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return type(tensor).__name__ == "FakeTensor" and not wrapped and not tensor.is_nested
+
+
+def was_written(example: Any) -> bool:
+    """Whether torch.compile's graph changes this tensor, or a view of it, in place."""
+    return not example.is_inference() and bool(example._version)  # those are never saved
+
+
+def is_buffer(node: Any) -> bool:
+    """A module's, such as a running mean."""
+    return node.op == "placeholder" and "_buffers_" in node.name
+
+
+def source_name(node: Any) -> str:
+    """Of a node of torch.compile's graph, without the marks of where it was found."""
+    name = re.sub(r"(?<=_)(modules|parameters|buffers)_|^[lg]_(self_)?", "", node.name)
+    return name.strip("_") or node.name
+
+
+def changes_a_shape(node: Any) -> bool:
+    torch, name = sys.modules["torch"], getattr(node.target, "__name__", str(node.target))
+    packet = getattr(torch.ops.aten, name.partition(".")[0], None) if name.endswith("_") else None
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return node.op != "placeholder" and any(torch.Tag.inplace_view in o.tags for o in overloads)
+
+
+def applied_mode_change(node: Any) -> bool:
+    """If the node enters or leaves autocast, or sets the grad mode, does so."""
+    torch = sys.modules["torch"]
+    modes = torch.amp.autocast_mode
+    if node.target is modes._enter_autocast:
+        node.meta["entered"] = node.target(*node.args)
+    elif node.target is modes._exit_autocast:
+        node.target(node.args[0].meta["entered"])
+    else:
+        return node.target is torch._C._set_grad_enabled
+    return True
+
+
+@contextlib.contextmanager
+def tracing(graph: Any) -> Iterator[None]:
+    """With torch.compile's fake tensors and symbolic sizes."""
+    torch = sys.modules["torch"]
+    examples = (node.meta.get("example_value") for node in graph.nodes)
+    modes = (x.fake_mode for x in examples if hasattr(x, "fake_mode"))
+    fakes = next(modes, contextlib.nullcontext())
+    with fakes, torch._dispatch.python.enable_python_dispatcher(), torch.no_grad():
+        yield
+
+
+def is_machinery(module: str) -> bool:
+    """Whether a function from there wraps other code, or switches a mode."""
+    homes = "_dynamo", "_functorch", "_C._functorch", "ops.higher_order", "autograd"
+    return module.removeprefix("torch.").startswith(homes)

@@ -19,12 +19,14 @@ from tuner.host import private_torch
 from tuner.pytorch.kernels import Kernels, Logbook
 from tuner.pytorch.sizes import shape_at
 from tuner.pytorch.transforms import Transformable
+from tuner.search.budget import split
 
 Positions = tuple[int, ...]
 Results = tuple[torch.Tensor, ...]
 LIBRARY: Any = torch.library.Library("te_adjoint", "FRAGMENT")  # type: ignore[no-untyped-call]
-_hidden_from_dynamo: Callable[[Any], Any] = torch.compiler.disable
+hidden_from_dynamo: Callable[..., Any] = torch.compiler.disable
 _serial_numbers = itertools.count()
+_FORWARD_SHARE = 1 / 3  # of a tuning budget
 _MOST_ARGUMENTS = 64  # in a schema; more go as one list
 
 
@@ -81,7 +83,7 @@ class LibraryOperator:
             weakref.finalize(lease, self.kernels.unload).atexit = False
         self.overload: Any = None if call else self._register()
         self._call = call or self._call_overload
-        rules = {"forward": self._remember, "backward": _hidden_from_dynamo(self._gradients)}
+        rules = {"forward": self._remember, "backward": hidden_from_dynamo(self._gradients)}
         self._node: Any = type(name, (torch.autograd.Function,), rules)
 
     def __call__(self, *tensors: torch.Tensor) -> Results:
@@ -117,6 +119,22 @@ class LibraryOperator:
         backward = (o for each in self._derivatives.values() for o in each.operators.values())
         for operator in (*backward, *self._transformed):
             yield from operator.family()
+
+    def tune(
+        self, tensors: Sequence[torch.Tensor], trials: int | None, seconds: float | None, seed: int
+    ) -> None:
+        share = _FORWARD_SHARE if self.wanted else 1
+        first, rest = split(trials, seconds, [share, 1 - share])
+        self.kernels.tune(tensors, seed=seed, **first)
+        if not self.wanted:
+            return
+        generator = torch.Generator().manual_seed(seed)
+        with torch.no_grad():
+            results = self(*tensors)
+            heads = [torch.randn(y.shape, generator=generator).to(y) for y in results]
+            kept = self.kept([*tensors, *results], self.wanted)
+            backward, given = self.backward_call(kept, heads, self.wanted)
+        backward.kernels.tune(given, seed=seed, **rest)
 
     def backward_call(
         self, kept: Sequence[torch.Tensor], heads: Sequence[torch.Tensor | None], wanted: Positions
@@ -183,7 +201,7 @@ class LibraryOperator:
         returns = ", ".join(["Tensor"] * len(results))
         LIBRARY.define(f"{name}({parameters}) -> ({returns})", tags=[torch.Tag.pt2_compliant_tag])
         LIBRARY.impl(
-            name, _hidden_from_dynamo(_as_kernel(self.computed)), "CompositeExplicitAutograd"
+            name, hidden_from_dynamo(_as_kernel(self.computed)), "CompositeExplicitAutograd"
         )
         LIBRARY.impl(name, _as_kernel(self.recorded), "Autograd")
         torch.library.register_fake(f"te_adjoint::{name}", _as_kernel(self.faked), lib=LIBRARY)

@@ -20,15 +20,13 @@ from tuner.files import PathLike
 from tuner.host import private_torch
 from tuner.pytorch import arguments, functions, portable, settings
 from tuner.pytorch.kernels import Logbook
-from tuner.pytorch.library import Lease, LibraryOperator, as_arguments
+from tuner.pytorch.library import Lease, LibraryOperator, as_arguments, hidden_from_dynamo
 from tuner.pytorch.shapes import Dim, Shapes, Trace, Traces
 from tuner.runtime.kernel import Kernel
-from tuner.search.budget import split
 
 Formula = Callable[..., Any]
 Dynamic = Mapping[str, Sequence[int] | Mapping[int, str]]
 
-_FORWARD_SHARE = 1 / 3  # of a tuning budget
 _MOST_SHAPES = 4096
 
 _operators: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()
@@ -130,19 +128,8 @@ class Operator:
     ) -> None:
         """Tunes the kernels of this call, within one budget: the forward kernel, and the backward
         kernel for the tensors that require a gradient. Later calls use the winners."""
-        (forward, _), tensors = self._resolve(args, kwargs)
-        share = _FORWARD_SHARE if forward.wanted else 1
-        first, rest = split(trials, seconds, [share, 1 - share])
-        forward.kernels.tune(tensors, seed=seed, **first)
-        if not forward.wanted:
-            return
-        generator = torch.Generator().manual_seed(seed)
-        with torch.no_grad():
-            results = forward(*tensors)
-            heads = [torch.randn(y.shape, generator=generator).to(y) for y in results]
-            kept = forward.kept([*tensors, *results], forward.wanted)
-            backward, given = forward.backward_call(kept, heads, forward.wanted)
-        backward.kernels.tune(given, seed=seed, **rest)
+        (operator, _), tensors = self._resolve(args, kwargs)
+        operator.tune(tensors, trials, seconds, seed)
 
     def _resolve(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -259,7 +246,7 @@ def _unpickled(module: str, name: str, code: bytes | None, options: tuple[Any, .
     return found if isinstance(found, Operator) else Operator(found, *options)
 
 
-_outside_the_graph = torch.compiler.disable(
+_outside_the_graph = hidden_from_dynamo(
     Operator._call, reason="make a closure that goes to an operator outside the compiled code"
 )
 

@@ -15,7 +15,7 @@ from tuner.autograd.passes import Pass
 from tuner.log import program_text
 from tuner.pytorch import settings
 from tuner.pytorch.kernels import Logbook
-from tuner.pytorch.library import LIBRARY, LibraryOperator
+from tuner.pytorch.library import LIBRARY, LibraryOperator, hidden_from_dynamo
 
 # The text is the whole program, so a graph that calls this needs nothing but the package.
 LIBRARY.define("run(str program, Tensor[] xs) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
@@ -39,7 +39,7 @@ def _through(method: str) -> Any:
     return lambda text, xs: list(getattr(_loaded(text, xs[0].device), method)(xs))
 
 
-LIBRARY.impl("run", torch.compiler.disable(_through("computed")), "CompositeExplicitAutograd")
+LIBRARY.impl("run", hidden_from_dynamo(_through("computed")), "CompositeExplicitAutograd")
 LIBRARY.impl("run", _through("recorded"), "Autograd")
 torch.library.register_fake("te_adjoint::run", _through("faked"), lib=LIBRARY)
 

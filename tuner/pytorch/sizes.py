@@ -44,4 +44,6 @@ def value_at(expr: Expr, sizes: Mapping[Expr, Size]) -> Any:
 
 def shape_at(shape: Sequence[Expr], sizes: Mapping[Expr, Size]) -> list[Size]:
     values = (value_at(extent, sizes) for extent in shape)
-    return [v if e.lo >= 0 else torch.sym_max(v, 0) for e, v in zip(shape, values, strict=True)]
+    return [
+        v if e.lo >= 0 else _OPERATIONS["max"](v, 0) for e, v in zip(shape, values, strict=True)
+    ]

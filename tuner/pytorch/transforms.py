@@ -80,14 +80,15 @@ class Transformable:
         is_fixed = isinstance(size, int) and self._batch_sizes.setdefault(mapped, size) == size
 
         def make() -> Pass:
-            extent = size if is_fixed else te.var(f"batch{len(forward.sizes)}")
+            extent: Any = size if is_fixed else te.var(f"batch{len(forward.sizes)}")
             sizes = {} if is_fixed else {extent.name: max(self._batch_sizes.get(mapped, 0), 16)}
             return Pass(
                 *batched(forward.inputs, forward.outputs, mapped, extent),
                 sizes={**forward.sizes, **sizes},
             )
 
-        if mapped and self._derived.get(key := ("map", mapped, is_fixed), True):
+        key = "map", mapped, is_fixed
+        if mapped and (key not in self._derived or self._derived[key]):
             try:
                 return self._made(key, make)(*self._with(tensors, []))
             except NotBatchableError:

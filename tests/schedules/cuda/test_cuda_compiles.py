@@ -41,6 +41,7 @@ def compile_together(sources, arch):
 @needs_nvcc
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.sweep
 def test_a_workload_compiles_and_its_default_keeps_its_values_in_registers(name, arch):
     program, target = WORKLOADS[name].step(WORKLOADS[name].cuda), {"kind": "cuda", "arch": arch}
     default = source_of(plan_of(*program, target))

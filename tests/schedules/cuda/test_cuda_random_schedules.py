@@ -8,23 +8,26 @@ from cuda_tools import random_case
 from schedule_tools import assert_same, interpreted
 from small_workloads import SMALL, workload_case
 
-# For a longer hunt: TE_ADJOINT_SEEDS=0:2000 pytest tests/schedules/cuda -k random
+# For a longer hunt: TE_ADJOINT_SEEDS=0:2000 pytest --sweeps tests/schedules/cuda -k random
 SEEDS = range(*map(int, os.environ.get("TE_ADJOINT_SEEDS", "0:38").split(":")))
 
 
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.sweep
 def test_a_workload_under_the_default_config(run, name):
     case = workload_case(name, seed=1)
     assert_same(run(*case), interpreted(*case), 2e-5)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep
 def test_a_workload_under_a_random_config(run, seed):
     case = workload_case(list(SMALL)[seed % len(SMALL)], seed)
     assert_same(run(*case, seed), interpreted(*case), 2e-5)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep
 def test_a_random_program_and_its_gradients_under_a_random_config(run, seed):
     case = random_case(seed)
     assert_same(run(*case, seed), interpreted(*case), 1e-9)

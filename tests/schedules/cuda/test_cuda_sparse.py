@@ -14,6 +14,7 @@ from schedules.work import Sizes
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(ON_EVERY_TARGET)))
+@pytest.mark.sweep
 def test_values_and_gradients_are_pytorchs(run, name, seed):
     inputs, outputs, arrays, expected = derivatives(ON_EVERY_TARGET[name], "float32", 1)
     assert_same(run(inputs, outputs, arrays, seed % 3 or None), expected, 1e-4)

@@ -40,6 +40,7 @@ def tensor_configs(plan, seed):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_a_training_step_under_random_tensor_core_configs(device, name, seed):
     (target, function_for), (inputs, outputs) = device, half_step(*CASES[name])
     plan, arrays = plan_of(inputs, outputs, target), small_integers(inputs)

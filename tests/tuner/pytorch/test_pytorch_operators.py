@@ -5,7 +5,6 @@ import random
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from tvm import te, tirx, topi
 
 import adjoint

@@ -8,6 +8,10 @@ import sys
 import pytest
 import torch
 from tuning_helpers import run_python
+from tvm import te
+
+import adjoint
+import tuner
 
 SOURCE = """
 import torch, tuner
@@ -136,3 +140,20 @@ def test_two_processes_train_one_model_with_one_cache(model, tmp_path):
         optimizer.step()
     for rank in range(2):
         torch.testing.assert_close(torch.load(tmp_path / f"end{rank}"), model.state_dict())
+
+
+def test_an_exported_graph_keeps_stop_gradient_and_its_index_checks():
+    @tuner.pytorch.op
+    def picked(x, ids):
+        frozen = adjoint.stop_gradient(x)
+        return te.compute(ids.shape, lambda i: x[ids[i]] * frozen[ids[i]])
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, ids):
+            return picked(x, ids)
+
+    x, ids = torch.tensor([2.0, 3.0], requires_grad=True), torch.tensor([1, 1])
+    exported = torch.export.export(Layer(), (x, ids)).module()
+    assert torch.autograd.grad(exported(x, ids).sum(), x)[0].tolist() == [0, 6]
+    with pytest.raises(IndexError):
+        exported(x, ids + 1)
