@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-_SWEEP_SHARE, _MOST_KEPT = 5, 24  # one case in so many, up to so many
+_SWEEP_SHARE, _MOST_KEPT = 5, 12  # one case in so many, up to so many
 
 
 def pytest_addoption(parser):

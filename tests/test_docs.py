@@ -1,9 +1,9 @@
 """Runs the Python blocks of each page of the manual, in order, in one fresh process."""
 
+import multiprocessing
 import os
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
@@ -25,19 +25,22 @@ def script_of(text):
     return script
 
 
+def run_script(script):
+    os.chdir(script.parent)
+    runpy.run_path(str(script), run_name="__main__")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page_runs(page, tmp_path):
     script = tmp_path / f"{page.stem}_page.py"
     script.write_text(script_of(page.read_text()))
-    run = subprocess.run(
-        [sys.executable, script],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert run.returncode == 0, run.stderr
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["torch._dynamo", "tvm.topi"])  # each takes seconds to import
+    process = processes.Process(target=run_script, args=[script])
+    process.start()
+    process.join(600)
+    process.kill()
+    assert process.exitcode == 0
 
 
 def test_links_lead_to_pages_and_headings():

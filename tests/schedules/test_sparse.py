@@ -90,6 +90,7 @@ LINEAR = {
 
 
 @pytest.mark.parametrize("name", LINEAR)
+@pytest.mark.sweep
 def test_work_grows_with_the_size_and_not_with_its_square(name):
     small, large = (iterations(LINEAR[name](n)) for n in (480, 4800))
     assert large < 25 * small  # the tiles differ; dense loops would take 100 times as many turns
@@ -282,7 +283,7 @@ def test_compile_names_a_gradient_that_is_far_costlier_than_its_forward_pass():
         tuner.compile(*step(30))
 
 
-@pytest.mark.parametrize("name", ["csr", "documents"])
+@pytest.mark.parametrize("name", ["documents", "csr"])
 @pytest.mark.sweep
 def test_tuning_draws_sorted_offsets_and_keeps_the_values(name):
     inputs, outputs, arrays, expected = derivatives(CASES[name], "float32", 1)

@@ -8,6 +8,7 @@ import pytest
 import tvm
 from msgspec.structs import replace
 from tuning_helpers import assert_multiplies, product, run_python, trials_in
+from tvm import topi
 
 import tuner
 from tuner.log import logfile, program_text
@@ -112,7 +113,9 @@ def test_another_device_is_used_when_named(tuned, log_copy):
 
 def test_records_of_another_workload_are_not_applied(log_copy):
     with pytest.warns(tuner.LogWarning, match="no record of it"):
-        assert all(origin.fallback for origin in tuner.compile(*product(47), log=log_copy).origins)
+        inputs, (y,) = product()
+        kernel = tuner.compile(inputs, [topi.tanh(y)], log=log_copy)
+    assert all(origin.fallback for origin in kernel.origins)
 
 
 def test_a_missing_log_is_reported(tmp_path):

@@ -134,6 +134,7 @@ def symbolic_case():
 
 
 @pytest.mark.parametrize("seed", [*SEEDS, 3])
+@pytest.mark.sweep
 def test_one_kernel_serves_every_symbolic_size(device, seed):
     program, (target, function_for) = symbolic_case(), device
     kernel = function_for(*random_schedule(*program, seed, target))

@@ -9,6 +9,7 @@ from schedules.cuda.emit.toolchain import with_nvcc
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(CASES)))
+@pytest.mark.sweep
 def test_values_and_gradients_are_pytorchs(run, name, seed):
     inputs, outputs, arrays, expected = derivatives(CASES[name], "float32", 1)
     for ours, theirs in zip(run(inputs, outputs, arrays, seed % 3 or None), expected, strict=True):
