@@ -15,7 +15,7 @@ _BY_PYTORCH = """
 addcdiv addcmul addmm addmv addr baddbmm dot mv linalg_cross trace rsub lerp logaddexp logit frac
 isinf isneginf isposinf nan_to_num deg2rad rad2deg heaviside masked_fill index_fill
 tril triu diag_embed roll rot90 t transpose split unsafe_split split_with_sizes unbind
-pixel_shuffle pixel_unshuffle im2col slice_scatter select_scatter eye linspace
+pixel_shuffle pixel_unshuffle im2col slice_scatter select_scatter eye
 celu elu gelu glu leaky_relu log_sigmoid_forward mish silu softplus threshold _prelu_kernel
 native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
 _fused_rms_norm _weight_norm_interface aminmax count_nonzero nansum
