@@ -109,7 +109,8 @@ class Tracer:
             name, self.graph.shape(example), name_of(example.dtype)
         )
         value = self.graph.value(self.inputs[node])
-        self.fakes[node] = self._fake(example, value, private_torch.is_buffer(node))
+        writable = private_torch.is_buffer(node) and not example.requires_grad
+        self.fakes[node] = self._fake(example, value, writable)
         return self.fakes[node]
 
     def _fake(self, example: torch.Tensor, value: Value, writable: bool = False) -> torch.Tensor:

@@ -84,6 +84,11 @@ def changed(index: Sequence[Expr], dim: int, *positions: Expr) -> Index:
     return *index[:dim], *positions, *index[dim + 1 :]
 
 
+def _is_outer(element: Expr) -> bool:
+    plain = (arg.op == "load" and arg.vars < element.vars for arg in element.args)
+    return element.op in ("add", "sub") and all(plain)
+
+
 class Builder:
     """The tensor expressions of one region."""
 
@@ -156,10 +161,11 @@ class Builder:
         return self.add(Stage((result,), axes, (element,)))[0]
 
     def map(self, shape: Shape, element: Element) -> Value:
-        """Indices and masks stay formulas, so that the passes over masks can read them."""
+        """Indices and masks stay formulas, so that the passes over masks can read them. So does
+        `a[:, None] - b`, which is never worth its memory."""
         sample = element(indices_of(axes_over(shape)))
         value = Value(shape, sample.dtype, element)
-        if sample.op == "load" or not sample.tensors:
+        if sample.op == "load" or not sample.tensors or _is_outer(sample):
             return Value(shape, sample.dtype, functools.cache(element))
         return self.value(self.tensor(value))
 
