@@ -16,7 +16,9 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # PyTorch and TVM are loaded by now, and each full collection would walk them
     sweeps = collections.defaultdict(list)
     for item in items:
-        if item.get_closest_marker("sweep") and not config.getoption("sweeps"):
+        # A GPU is too rare to run only a share on, and without one its cases cost nothing.
+        whole = config.getoption("sweeps") or "real_gpu" in item.name
+        if item.get_closest_marker("sweep") and not whole:
             sweeps[item.path, item.originalname].append(item)
     dropped = set()
     for cases in sweeps.values():
