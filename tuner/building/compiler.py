@@ -14,6 +14,7 @@ from schedules.task import ConfigError, Task
 from schedules.work import Sizes
 from tuner.building import cache
 from tuner.building.nearest import borrowed_choice
+from tuner.building.plans import plan_for
 from tuner.errors import CostWarning, LogWarning
 from tuner.log.history import Choice, History, SizeValues
 from tuner.log.logfile import Index, Logs, paths_of
@@ -106,10 +107,6 @@ def warn_of_cost(program: Program, sizes: SizeValues) -> None:
 def sizes_of(program: Program, sizes: Mapping[str, int]) -> SizeValues:
     """The user's sizes in the program's order, which is how logs hold them."""
     return tuple(map(Signature.of(program).bind([], sizes).__getitem__, program.sizes))
-
-
-def plan_for(program: Program, machine: Machine, sizes: SizeValues, fusion: Config | None) -> Plan:
-    return Plan(program, machine, fusion, dict(zip(program.sizes, sizes, strict=False)) or None)
 
 
 def resolve(program: Program, machine: Machine, choice: Choice) -> tuple[Plan, list[Origin]]:

@@ -11,6 +11,7 @@ from adjoint.ir.stage import equations_in
 from schedules import Machine, Plan, Program
 from schedules.task import ConfigError, Task
 from schedules.work import Sizes
+from tuner.building.plans import plan_for
 from tuner.log import program_text
 from tuner.log.history import Choice, History, SizeValues
 from tuner.log.logfile import Index
@@ -27,24 +28,24 @@ def borrowed_choice(
     """The choice, and the shapes that it was tuned at."""
     wanted = _outline(str(Signature.of(program)))
     alike = [r for r in index.programs() if _outline(r.signature) == wanted][-_MOST_PROGRAMS:]
-    plan = _plan(program, machine, sizes, None)
+    operations = _operations(program)
     runs = [
         (other, step)
         for record in alike
         for other, step in _runs(record, index, machine, device)
-        if _operations(other) == _operations(program)
+        if _operations(other) == operations
     ]
     if not runs:
         return None
-    ours = _shapes(plan)
+    ours = _shapes(plan_for(program, machine, sizes, None))
     try:
         other, step = min(
             runs,
-            key=lambda run: _distance(ours, _shapes(_plan(run[0], machine, run[1].sizes, None))),
+            key=lambda run: _distance(ours, _shapes(plan_for(run[0], machine, run[1].sizes, None))),
         )
         tuned, plan = (
-            _plan(other, machine, step.sizes, step.fusion),
-            _plan(program, machine, sizes, step.fusion),
+            plan_for(other, machine, step.sizes, step.fusion),
+            plan_for(program, machine, sizes, step.fusion),
         )
     except ConfigError:
         return None
@@ -59,10 +60,6 @@ def borrowed_choice(
                 configs |= _if_suited(task, task.adopted(step.configs[donor.key], donor, there))
     shapes = ", ".join("x".join(map(str, shape)) or "()" for shape in _shapes(tuned))
     return (Choice(sizes, step.fusion, configs), shapes) if configs else None
-
-
-def _plan(program: Program, machine: Machine, sizes: SizeValues, fusion: Config | None) -> Plan:
-    return Plan(program, machine, fusion, dict(zip(program.sizes, sizes, strict=False)) or None)
 
 
 def _runs(

@@ -8,7 +8,7 @@ from collections import Counter
 
 from schedules import Machine, Plan, Program
 from schedules.task import ConfigError
-from tuner.building.compiler import plan_for
+from tuner.building.plans import plan_for
 from tuner.log.history import Choice, History, SizeValues, ranking
 from tuner.log.records import Config, canonical
 from tuner.search.evolution import KernelSearch

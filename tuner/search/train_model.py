@@ -5,7 +5,7 @@ from typing import Any
 
 from schedules import Machine
 from schedules.task import ConfigError, Task
-from tuner.building.compiler import plan_for
+from tuner.building.plans import plan_for
 from tuner.files import PathLike
 from tuner.log import program_text
 from tuner.log.logfile import Logs, read_log

@@ -12,7 +12,8 @@ import tvm_ffi
 from schedules import Machine, Plan, build
 from schedules.task import Task
 from tuner.building import cache
-from tuner.building.compiler import binary_for, kernel_for, plan_for
+from tuner.building.compiler import binary_for, kernel_for
+from tuner.building.plans import plan_for
 from tuner.checking.place import Place, Placed
 from tuner.checking.reference import Case, Reference
 from tuner.host import threads
