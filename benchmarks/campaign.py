@@ -20,7 +20,6 @@ from pathlib import Path
 import cases
 import results
 import run
-import sides
 import train_model
 from cases import Case
 from processes import side_by_side
@@ -73,16 +72,12 @@ class Campaign:
         known = {
             (side, n): each for n, row in saved.rows.items() for side, each in row.sides.items()
         }
-        missing = [
-            (side, case)
-            for side in reversed(self.wanted)  # the slowest to compile come first
-            for case in self.chosen
-            if side != "eager" and (side, case.name) not in known
-        ]
-        for (side, case), why in side_by_side(_rehearse, missing, available_cores(), self.timeout):
-            run.progress(case.name, side, why or "compiled")
-            if why and "took over" in why:
-                known[side, case.name] = Measurement(note=f"compiling {why}")
+        pairs = [(side, case) for side in self.wanted for case in self.chosen]
+        missing = [(side, case) for side, case in pairs if (side, case.name) not in known]
+        for (side, name), why in run.compile_ahead(missing, self.timeout).items():
+            run.progress(name, side, why)
+            if "took over" in why:
+                known[side, name] = Measurement(note=f"compiling {why}")
         run.measure(self.chosen, self.wanted, self.timeout, saved, path, known)
         run.publish(saved, path)
 
@@ -101,18 +96,14 @@ class Campaign:
         return train_model.collect(turn, self.chosen[0].target, log, workers=_BUILDERS, **budget)
 
 
-def _rehearse(pair: tuple[str, Case]) -> None:
-    sides.rehearse(*pair)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="WORKLOAD", help="by default, all")
-    add("--unseen", dest="suite", action="store_const", const="unseen", help="those of unseen.py")
-    add("--scans", dest="suite", action="store_const", const="scan", help="those of scans.py")
+    for flag, suite in cases.FLAGS.items():
+        add(flag, dest="suite", action="store_const", const=suite, help=f"the {suite} workloads")
     add("--device", choices=["cpu", "cuda"], default="cuda")
     add("--stages", nargs="+", choices=STAGES, default=STAGES)
     add("--sides", nargs="+", choices=OURS + PEERS, default=OURS + PEERS)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import fresh
 from masked import MASKED
 from ragged import RAGGED
 from scans import SCANS
@@ -17,9 +18,10 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "benchmarks"
 
 _HALF = {"matmul_float16": replace(WORKLOADS["matmul"], group="float16")}
-_ALL = WORKLOADS | _HALF | UNSEEN | SCANS | MASKED | RAGGED
-SUITES = {"unseen": UNSEEN, "scan": SCANS, "masked": MASKED, "ragged": RAGGED}
+SUITES = {"unseen": UNSEEN, "scan": SCANS, "masked": MASKED, "ragged": RAGGED} | fresh.SETS
 """Beside the usual workloads, by their group."""
+_ALL = WORKLOADS | _HALF | {name: w for suite in SUITES.values() for name, w in suite.items()}
+FLAGS = {"--scans" if suite == "scan" else f"--{suite}": suite for suite in SUITES}
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Case:
     size: str
     device: str
     through: str
+    precision: str = "float32"
 
     @property
     def workload(self) -> Workload:
@@ -40,7 +43,7 @@ class Case:
 
     @property
     def dtype(self) -> str:
-        return "float16" if self.name in _HALF else "float32"
+        return "float16" if self.name in _HALF else self.precision
 
     @property
     def target(self) -> str:
@@ -49,8 +52,8 @@ class Case:
     @property
     def variant(self) -> list[str]:
         """What sets this case apart from a kernel on a CPU at the usual size."""
-        parts = dict.fromkeys([self.device, self.size, self.through])
-        return [part for part in parts if part not in ("cpu", "kernel")]
+        parts = dict.fromkeys([self.device, self.size, self.through, self.precision])
+        return [part for part in parts if part not in ("cpu", "kernel", "float32")]
 
     @property
     def best_log(self) -> Path:
@@ -81,10 +84,10 @@ def results_path(chosen: Sequence[Case]) -> Path:
 
 
 def select(
-    names: Sequence[str], suite: str | None, size: str, device: str, through: str
+    names: Sequence[str], suite: str | None, size: str, device: str, *variant: str
 ) -> list[Case]:
     usual = SUITES[suite] if suite else WORKLOADS | (_HALF if device == "cuda" else {})
-    cases = [Case(name, size, device, through) for name in names or usual]
+    cases = [Case(name, size, device, *variant) for name in names or usual]
     for case in cases:
         if case.name not in _ALL:
             raise ValueError(f"there is no workload {case.name!r}; choose from {', '.join(_ALL)}")

@@ -5,6 +5,7 @@ is zero at those few outputs, so every element of every gradient has one right v
 """
 
 import hashlib
+import inspect
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ from workloads import Ids, Offsets, Rows, Uniform
 from tuner.files import replacing
 
 # Of an element's own size plus the typical size in its tensor.
-TOLERANCE = {"float32": 2e-4, "float16": 4e-3}
+TOLERANCE = {"float32": 2e-4, "float16": 4e-3, "float64": 1e-11, "bfloat16": 3e-2}
 _ROWS_AT_ONCE = {"cpu": 64, "cuda": 512}
 
 
@@ -86,7 +87,7 @@ def draw(case: Case) -> tuple[list[Tensor], Tensor]:
             return torch.randint(*bounds, spec.shape, generator=generator, device=case.device)
         if isinstance(spec, Uniform):
             unit = torch.rand(spec.shape, generator=generator, device=case.device)
-            return spec.low + (spec.high - spec.low) * unit
+            return (spec.low + (spec.high - spec.low) * unit).to(getattr(torch, case.dtype))
         normal = torch.randn(spec, generator=generator, device=case.device)
         return normal.to(getattr(torch, case.dtype))
 
@@ -100,7 +101,7 @@ def load(case: Case) -> Problem:
     inputs, head = draw(case)
     problem = Problem(inputs, head, _solve(case, inputs, head))
     if case.device == "cpu":
-        for outdated in _path(case).parent.glob(f"{case.name}-{case.size}-*"):
+        for outdated in _path(case).parent.glob(f"{case.name}-{case.size}-{case.dtype}-*"):
             outdated.unlink()
         with replacing(_path(case)) as draft:
             torch.save(tuple(problem), draft)
@@ -130,14 +131,15 @@ def error(results: Sequence[Tensor], answers: Sequence[Tensor]) -> float:
 
 
 def _path(case: Case) -> Path:
-    sources = Path(__file__).read_text() + Path(torch_forms.__file__).read_text()
+    files = __file__, torch_forms.__file__, inspect.getfile(inspect.unwrap(case.workload.forward))
+    sources = "".join(Path(file).read_text() for file in files)
     digest = hashlib.sha256(f"{case.shapes}{sources}".encode()).hexdigest()[:12]
-    return BUILD / "answers" / f"{case.name}-{case.size}-{digest}.pt"
+    return BUILD / "answers" / f"{case.name}-{case.size}-{case.dtype}-{digest}.pt"
 
 
 def _solve(case: Case, inputs: list[Tensor], head: Tensor) -> list[Tensor]:
     """The output and the gradients. Zeroes `head` at the kinks."""
-    inputs = [x.double().requires_grad_() if x.is_floating_point() else x for x in inputs]
+    inputs = [x.detach().double().requires_grad_() if x.is_floating_point() else x for x in inputs]
     sliced = _BY_ROWS.get(case.name, 0)
     step = len(head) if not sliced else 1 if head.ndim > 2 else _ROWS_AT_ONCE[case.device]
     outputs = []
@@ -151,4 +153,4 @@ def _solve(case: Case, inputs: list[Tensor], head: Tensor) -> list[Tensor]:
         torch.autograd.backward(output, head[rows].to(output))
         outputs.append(output.detach())
     answers = [torch.cat(outputs), *(x.grad for x in inputs if x.grad is not None)]
-    return [answer.float() for answer in answers]
+    return answers if case.dtype == "float64" else [answer.float() for answer in answers]

@@ -18,11 +18,12 @@ import reference
 import results
 import sides
 from cases import Case
-from processes import in_own_process
+from processes import in_own_process, side_by_side
 from results import OURS, PEERS, Measurement, Results
 
 import tuner
 from schedules import Machine
+from schedules.resources import available_cores
 from tuner.log.records import KernelRecord
 from tuner.runtime import hardware
 
@@ -33,16 +34,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="WORKLOAD", help="by default, all")
-    add("--unseen", dest="suite", action="store_const", const="unseen", help="those of unseen.py")
-    add("--scans", dest="suite", action="store_const", const="scan", help="those of scans.py")
-    for group in "masked", "ragged":
-        add(
-            f"--{group}",
-            dest="suite",
-            action="store_const",
-            const=group,
-            help=f"those of {group}.py",
-        )
+    for flag, suite in cases.FLAGS.items():
+        add(flag, dest="suite", action="store_const", const=suite, help=f"the {suite} workloads")
+    add("--dtype", choices=["float32", "float64", "bfloat16"], default="float32")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--size", choices=["cpu", "small", "large", "cuda"], help="by default, the device's")
     add("--through", choices=["kernel", "pytorch"], default="kernel", help="how ours is called")
@@ -51,11 +45,12 @@ def main() -> None:
     add("--seconds", type=float, metavar="BUDGET", help="first tune for this long in all")
     add("--timeout", type=float, default=300, help="seconds for one side of one workload")
     add("--results", type=Path, metavar="JSON", help="by default, in build/benchmarks or logs/cuda")
+    add("--compile-ahead", action="store_true", help="first compile every side, on all the cores")
     add("--redraw", action="store_true", help="report the saved results; measure nothing")
     args = parser.parse_args()
     try:
         size = args.size or args.device
-        chosen = cases.select(args.names, args.suite, size, args.device, args.through)
+        chosen = cases.select(args.names, args.suite, size, args.device, args.through, args.dtype)
         if not args.redraw:
             Machine.of(chosen[0].target)
     except (ValueError, RuntimeError) as error:
@@ -67,6 +62,8 @@ def main() -> None:
     saved = results.load(path) if path.exists() else Results()
     if args.tune or args.seconds:
         tune_all(chosen, args.tune or MAX_TRIALS, args.seconds)
+    if args.compile_ahead:
+        compile_ahead([(side, case) for side in args.sides for case in chosen], args.timeout)
     complete = (
         args.redraw or not args.sides or measure(chosen, args.sides, args.timeout, saved, path, {})
     )
@@ -104,6 +101,17 @@ def tune(case: Case, trials: int, seconds: float | None, workers: int | None = N
         return str(error)
     tuner.export(case.working_log, case.best_log, "best", overwrite=True)
     return f"{spent(case)} trials, the last in {time.monotonic() - start:.0f} s"
+
+
+def compile_ahead(pairs: Sequence[tuple[str, Case]], timeout: float) -> dict[tuple[str, str], str]:
+    """Fills the sides' caches on all the cores. Says what went wrong, by side and workload."""
+    slowest_first = [pair for pair in reversed(pairs) if pair[0] != "eager"]
+    outcomes = side_by_side(_rehearse, slowest_first, available_cores(), timeout)
+    return {(side, case.name): why for (side, case), why in outcomes if why}
+
+
+def _rehearse(pair: tuple[str, Case]) -> None:
+    sides.rehearse(*pair)
 
 
 def measure(

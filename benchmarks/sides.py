@@ -44,7 +44,8 @@ def measure(side: str, case: Case) -> Measurement:
         except torch.OutOfMemoryError:
             complaints.append(f"form {number} runs out of memory")
             continue
-        if error > reference.tolerance(case, problem):
+        rounds_every_step = side in PEERS and case.dtype == "bfloat16" and error < math.inf
+        if error > reference.tolerance(case, problem) and not rounds_every_step:
             complaints.append(f"form {number} gives wrong values (error {error:.1e})")
         elif (seconds := median_seconds(contender.step, _SECONDS[case.device])) < (
             best.seconds or math.inf
@@ -87,8 +88,12 @@ def _contenders(side: str, case: Case, problem: Problem) -> Iterator[Contender]:
         import jax_forms
         import jax_scans
         import jax_sparse
+        from fresh import FRESH_FORMS, jax_library
 
         single = {name: [form] for name, form in jax_forms.FORMS.items()}
+        single[case.name] = single.get(case.name) or [
+            functools.partial(form, jax_library) for form in FRESH_FORMS.get(case.name, ())
+        ]
         for form in (single | jax_scans.FORMS | jax_sparse.FORMS)[case.name]:
             yield _jax(form, case, problem)
     elif side in PEERS:
@@ -111,7 +116,8 @@ def _ours(case: Case, problem: Problem, log: Path | None) -> Contender:
     else:
         kernels = [tuner.compile(*case.step(), case.target, log=log)]
         arrays = [*problem.inputs, problem.head]
-        given = arrays if case.device == "cuda" else [tensor.numpy() for tensor in arrays]
+        as_they_are = case.device == "cuda" or case.dtype == "bfloat16"
+        given = arrays if as_they_are else [tensor.numpy() for tensor in arrays]
         contender = _on(case.device, functools.partial(kernels[0], *given), ours=True)
     origins = [origin for kernel in kernels for origin in kernel.origins]
     if log and (missed := [origin.fallback for origin in origins if origin.fallback]):
@@ -136,6 +142,7 @@ def _jax(form: Callable[..., Any], case: Case, problem: Problem) -> Contender:
 
     if case.dtype == "float32":
         jax.config.update("jax_default_matmul_precision", "highest")  # type: ignore[no-untyped-call]
+    jax.config.update("jax_enable_x64", case.dtype == "float64")  # type: ignore[no-untyped-call]
     floats = [jax.dlpack.from_dlpack(x) for x in problem.inputs if x.is_floating_point()]
     ids = [jax.dlpack.from_dlpack(x.int()) for x in problem.inputs if not x.is_floating_point()]
 

@@ -1,11 +1,13 @@
 """Each workload in PyTorch, in every form that is the fastest at some size or on some device."""
 
+import functools
 from collections.abc import Callable, Iterator
 from itertools import product
 
 import torch
 import torch_scans
 import torch_sparse
+from fresh import FRESH_FORMS, torch_library
 from torch import Tensor
 from torch.nn import functional
 
@@ -143,3 +145,7 @@ FORMS: dict[str, list[Form]] = {
     ],
 }
 FORMS |= torch_scans.FORMS | torch_sparse.FORMS
+FORMS |= {
+    name: [functools.partial(form, torch_library) for form in forms]
+    for name, forms in FRESH_FORMS.items()
+}
