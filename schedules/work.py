@@ -8,6 +8,7 @@ from adjoint.ir.expr import Expr, Tensor, const, is_float, numpy_dtype, walk
 from adjoint.ir.numeric import INTRINSICS
 
 POLYNOMIAL, LIBRARY_CALL = 15.0, 200.0  # the least that exp and its like cost; a call for each lane
+_LONGER_SERIES = 1.4  # in float64
 
 # In units of one vector instruction.
 _COSTS = dict.fromkeys([*INTRINSICS, "foreign"], LIBRARY_CALL) | {
@@ -58,7 +59,9 @@ def op_cost(expr: Expr) -> float:
     """The cost of one node. Pure index arithmetic is free: loops absorb it."""
     if not expr.tensors and not is_float(expr.dtype):
         return 0.0
-    return _COSTS.get(expr.op, 1.0)
+    cost = _COSTS.get(expr.op, 1.0)
+    is_longer = expr.dtype == "float64" and POLYNOMIAL <= cost < LIBRARY_CALL
+    return cost * _LONGER_SERIES if is_longer else cost
 
 
 def arithmetic(roots: Iterable[Expr]) -> float:

@@ -41,12 +41,13 @@ def empty_tensor(torch: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     """Like torch.empty. The memory is PyTorch's own, as no other can be resized."""
     size = math.prod(shape) * dtype.itemsize
     storage = _take_storage(size)
-    if storage is None:
+    if is_new := storage is None:
         storage = torch.UntypedStorage(size)
         _ask_for_huge_pages(storage.data_ptr(), size)
     tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
     _storages[id(storage)] = size, storage
-    _trim(_storages, lambda: sum(size for size, _ in list(_storages.values())))
+    if is_new:
+        _trim(_storages, lambda: sum(size for size, _ in list(_storages.values())))
     return tensor
 
 

@@ -1,29 +1,45 @@
-"""The vector intrinsics against float64, in units in the last place."""
+"""The vector intrinsics against a wider type, in units in the last place."""
 
 import math
 
 import numpy as np
 import pytest
+import scipy.special
 from schedule_tools import plan_of, run
 from tvm import te, tirx
 
 import schedules
 from adjoint.ir.numeric import INTRINSICS
 
-SPECIAL = np.array(
-    [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, -1e-45, 1e-38, 1e-20, 1e-8, 1.0, -1.0, 3.4e38], "f4"
-)
+WIDER = {"float32": np.float64, "float64": np.longdouble}
+in_both_types = pytest.mark.parametrize("dtype", WIDER)
 
 
-def every_magnitude(rng, count):
-    return rng.integers(0, 2**32, count, dtype="u4").view("f4")
+def special(dtype):
+    info = np.finfo(dtype)
+    tiny = [info.smallest_subnormal, -info.smallest_subnormal, info.smallest_normal, 1e-20, 1e-8]
+    return np.array([0.0, -0.0, np.inf, -np.inf, np.nan, *tiny, 1.0, -1.0, info.max], dtype)
 
 
-def arguments():
+def every_magnitude(rng, count, dtype):
+    bits = np.finfo(dtype).bits
+    return rng.integers(0, 2**bits, count, dtype=f"uint{bits}").view(dtype)
+
+
+def arguments(dtype):
     rng = np.random.default_rng(0)
-    near_roots = (np.arange(1, 20_000) * (math.pi / 2)).astype("f4")
-    spreads = [rng.uniform(-limit, limit, 100_000).astype("f4") for limit in (1.5, 5, 110, 4e6)]
-    return np.concatenate([SPECIAL, near_roots, every_magnitude(rng, 200_000), *spreads])
+    near_roots = (np.arange(1, 20_000) * (math.pi / 2)).astype(dtype)
+    limits = 1.5, 6, 110 if dtype == "float32" else 760, 4e6
+    spreads = [rng.uniform(-limit, limit, 100_000).astype(dtype) for limit in limits]
+    anything = every_magnitude(rng, 200_000, dtype)
+    return np.concatenate([special(dtype), near_roots, anything, *spreads])
+
+
+def exactly(name, *arrays):
+    wide = [array.astype(WIDER[str(array.dtype)]) for array in arrays]
+    if name == "erf":  # there is none for long doubles
+        return scipy.special.erf(arrays[0].astype("f8"))
+    return INTRINSICS[name](*wide)
 
 
 def elementwise(function, *arrays):
@@ -33,10 +49,10 @@ def elementwise(function, *arrays):
 
 
 def worst_ulps(actual, exact):
-    rounded = exact.astype("f4")
+    rounded = exact.astype(actual.dtype)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
-    ulp = np.spacing(np.minimum(np.abs(rounded[finite]), np.float32(3e38)))
+    ulp = np.spacing(np.minimum(np.abs(rounded[finite]), np.finfo(actual.dtype).max * 0.9))
     return np.max(np.abs(actual[finite] - exact[finite]) / ulp)
 
 
@@ -51,47 +67,61 @@ LOGARITHMS = ["log", "log2", "log10", "log1p"]
 OTHERS = ["exp", "exp2", "exp10", "sigmoid", "cos", "acos", "cosh", "acosh", "rsqrt"]
 
 
+@in_both_types
 @pytest.mark.parametrize("name", ODD + LOGARITHMS + OTHERS)
-def test_within_four_ulp_everywhere(name):
-    x = arguments()
-    assert worst_ulps(elementwise(getattr(tirx, name), x), INTRINSICS[name](x.astype("f8"))) <= 4
+def test_within_four_ulp_everywhere(name, dtype):
+    x = arguments(dtype)
+    result = elementwise(getattr(tirx, name), x)
+    assert worst_ulps(result, exactly(name, x)) <= 4
+    if name in ODD:
+        assert list(np.signbit(result[:2])) == [False, True]
 
 
-@pytest.mark.parametrize("name", ODD)
-def test_odd_functions_keep_the_sign_of_zero(name):
-    result = elementwise(getattr(tirx, name), np.array([0.0, -0.0], "f4"))
-    assert list(np.signbit(result)) == [False, True]
+@in_both_types
+def test_exp_of_what_cannot_be_positive(dtype):
+    x = arguments(dtype)
+    result = elementwise(lambda a: te.exp(-tirx.abs(a)), x)
+    assert worst_ulps(result, exactly("exp", -np.abs(x))) <= 4
 
 
-def test_pow_within_four_ulp_everywhere():
-    rng = np.random.default_rng(1)
-    special = np.concatenate([SPECIAL, np.array([2, -2, 3, -3, 0.5, -0.5, 2**24], "f4")])
-    bases = np.abs(every_magnitude(rng, 100_000))
+@in_both_types
+@pytest.mark.parametrize(("name", "base"), [("log2", 2.0), ("log10", 10.0)])
+def test_a_logarithm_is_exact_at_the_powers_of_its_base(name, base, dtype):
+    powers = np.arange(11)
+    assert list(elementwise(getattr(tirx, name), (base**powers).astype(dtype))) == list(powers)
+
+
+@in_both_types
+def test_pow_within_four_ulp_everywhere(dtype):
+    rng, reach = np.random.default_rng(1), np.finfo(dtype).maxexp
+    odd = np.concatenate([special(dtype), np.array([2, -2, 3, -3, 0.5, -0.5, 2**24], dtype)])
+    bases = np.abs(every_magnitude(rng, 100_000, dtype))
     pairs = [
-        [grid.ravel() for grid in np.meshgrid(special, special)],
-        [bases, rng.uniform(-160, 140, bases.size) / np.log2(bases)],
+        [grid.ravel() for grid in np.meshgrid(odd, odd)],
+        [bases, rng.uniform(-1.25 * reach, 1.1 * reach, bases.size) / np.log2(bases)],
         [1 + rng.uniform(-1e-3, 1e-3, 100_000), rng.uniform(-1e5, 1e5, 100_000)],
+        [rng.uniform(0.5, 2, 100_000), rng.uniform(-400, 400, 100_000)],
         [rng.uniform(-9, 9, 100_000), rng.integers(-30, 30, 100_000)],
     ]
-    x, y = (np.concatenate(part).astype("f4") for part in zip(*pairs, strict=True))
-    assert worst_ulps(elementwise(te.power, x, y), np.power(x.astype("f8"), y.astype("f8"))) <= 4
+    x, y = (np.concatenate(part).astype(dtype) for part in zip(*pairs, strict=True))
+    assert worst_ulps(elementwise(te.power, x, y), exactly("pow", x, y)) <= 4
 
 
+@in_both_types
 @pytest.mark.parametrize("name", ["atan2", "hypot"])
-def test_angles_and_lengths_within_four_ulp_everywhere(name):
+def test_angles_and_lengths_within_four_ulp_everywhere(name, dtype):
     rng = np.random.default_rng(1)
     pairs = [
-        [grid.ravel() for grid in np.meshgrid(SPECIAL, SPECIAL)],
-        every_magnitude(rng, (2, 100_000)),
-        rng.standard_normal((2, 200_000), "f4"),
+        [grid.ravel() for grid in np.meshgrid(special(dtype), special(dtype))],
+        every_magnitude(rng, (2, 100_000), dtype),
+        rng.standard_normal((2, 200_000), dtype),
     ]
     x, y = map(np.concatenate, zip(*pairs, strict=True))
     x, y = (np.where(np.isnan(a), np.nan, a) for a in (x, y))  # C leaves signalling NaNs open
-    exact = INTRINSICS[name](x.astype("f8"), y.astype("f8"))
-    assert worst_ulps(elementwise(getattr(tirx, name), x, y), exact) <= 4
+    assert worst_ulps(elementwise(getattr(tirx, name), x, y), exactly(name, x, y)) <= 4
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@in_both_types
 def test_every_intrinsic_compiles_and_is_right(dtype):
     x, y = np.random.default_rng(2).uniform(0.1, 0.9, (2, 21)).astype(dtype)
     a, b = te.placeholder(x.shape, dtype), te.placeholder(x.shape, dtype)
@@ -109,8 +139,9 @@ def test_every_intrinsic_compiles_and_is_right(dtype):
 
 
 @pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sigmoid", "acos", "asinh"])
-def test_no_call_to_the_c_library(name):
-    x = te.placeholder((64,))
+@in_both_types
+def test_no_call_to_the_c_library(name, dtype):
+    x = te.placeholder((64,), dtype)
     plan = plan_of([x], [te.compute(x.shape, lambda i: getattr(te, name)(x[i]))])
     code = schedules.build(plan.schedule(), plan.machine).inspect_source("ll")
     assert not any(

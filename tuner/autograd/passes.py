@@ -10,14 +10,17 @@ from dataclasses import dataclass, field, replace
 from tvm import te
 
 import adjoint
-from adjoint.ir.expr import is_float, size
+from adjoint.ir.build import cast
+from adjoint.ir.expr import is_float, numpy_dtype, size
 from adjoint.ir.stage import Node
 from adjoint.ir.tvm.from_te import Importer
 from adjoint.ir.tvm.walks import TensorKey, producers_first, sources_of, tensor_key
+from schedules.frontend.program import copy_of
 from schedules.work import Sizes, arithmetic
 
 _OPERATIONS_PER_BYTE = 8
 """What it costs to write a byte, hold it and read it back, in a vector lane's operations."""
+_SMALL = 2**22  # bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,9 +60,24 @@ class Pass:
         inputs = [*read_by(gradients, self.inputs), *heads]
         return replace(self, inputs=inputs, outputs=gradients, given=())
 
+    def without_copies(self) -> tuple[Pass, list[int]]:
+        """The pass less the outputs that repeat an argument or each other, as a sum's gradients do.
+
+        The list says where each output then is, among the arguments followed by the new outputs.
+        """
+        known = {(tensor_key(x), str(x.dtype)): n for n, x in enumerate(self.arguments)}
+        outputs: list[te.Tensor] = []
+        places = []
+        for tensor in self.outputs:
+            if (key := (tensor_key(_original(tensor)), str(tensor.dtype))) not in known:
+                known[key] = len(self.arguments) + len(outputs)
+                outputs.append(tensor)
+            places.append(known[key])
+        return replace(self, outputs=outputs or self.outputs[:1]), places
+
     def worth_saving(self, backward: Pass) -> list[te.Tensor]:
         """What `backward` needs that does not depend on a head, and is cheaper to keep than to
-        compute again. Nothing larger than the inputs and outputs together is kept."""
+        compute again. Nothing large that outweighs the inputs and outputs together is kept."""
         costs = _Costs(self, backward)
         cheapest: dict[TensorKey, float] = {}
         for key in costs.tensors:
@@ -85,7 +103,7 @@ class _Costs:
         self._importer = Importer()
         self._sizes = Sizes({size(name): value for name, value in forward.sizes.items()})
         self._given = _keys(forward.given)
-        self._largest = sum(map(self._bytes, [*forward.inputs, *forward.outputs]))
+        self._largest = max(sum(map(self._bytes, [*forward.inputs, *forward.outputs])), _SMALL)
         self._work: dict[TensorKey, float] = {}
         self.tensors: dict[TensorKey, te.Tensor] = {}
         known = _keys(forward.inputs)
@@ -116,6 +134,23 @@ class _Costs:
             return math.inf
         each = arithmetic(stage.values) + (2 if stage.reducer else 0)
         return self._sizes.points(stage.axes + stage.reduce_axes) * each
+
+
+def _original(tensor: te.Tensor) -> te.Tensor:
+    """What `tensor` is a copy of, maybe by way of wider floats."""
+    importer, width = Importer(), numpy_dtype(str(tensor.dtype)).itemsize
+    while isinstance(tensor.op, te.ComputeOp) and len(sources := sources_of(tensor.op)) == 1:
+        (stage,), source = importer.stages(tensor.op), importer.tensor(sources[0])
+        result = importer.tensor(tensor)
+        if source.shape != result.shape or not is_float(source.dtype) or not stage.equation:
+            break
+        copy = cast(copy_of(source, result).values[0], result.dtype)
+        is_exact = source.dtype == result.dtype or numpy_dtype(source.dtype).itemsize != width
+        is_plain = stage.equation.values == (copy,) and not stage.equation.reducer
+        if not is_plain or not is_exact or numpy_dtype(result.dtype).itemsize < width:
+            break
+        tensor = sources[0]
+    return tensor
 
 
 def float_positions(tensors: Sequence[te.Tensor]) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ Only code that already holds a torch tensor calls these, so PyTorch need not be 
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import re
 import sys
@@ -19,6 +20,37 @@ def holders(storage: Any) -> int:
 
 def below_autograd() -> Any:
     return sys.modules["torch"]._C._AutoDispatchBelowAutograd()
+
+
+def needs_no_dispatch(tensors: Sequence[Any]) -> bool:
+    """Whether the dispatcher would only pass these through autograd, and tell nobody else."""
+    torch = sys.modules["torch"]
+    ordinary, keys_of = _ordinary_keys(), torch._C._dispatch_keys
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for tensor in tensors:
+        keys |= keys_of(tensor).raw_repr()
+    watched = torch._C._has_torch_function(tensors) or torch._C._autograd._profiler_enabled()
+    skips_autograd = torch._C._dispatch_tls_is_dispatch_key_excluded(_autograd_key())
+    return not (keys & ~ordinary or watched or (skips_autograd and torch.is_grad_enabled()))
+
+
+@functools.cache
+def _ordinary_keys() -> int:
+    native = sys.modules["torch"]._C
+    names = ["BackendSelect", "ADInplaceOrView"]
+    names += [kind + device for kind in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")]
+    sets = (native.DispatchKeySet(getattr(native.DispatchKey, name)) for name in names)
+    return int(functools.reduce(lambda a, b: a | b, sets).raw_repr())
+
+
+@functools.cache
+def _autograd_key() -> Any:
+    return sys.modules["torch"]._C.DispatchKey.AutogradFunctionality
+
+
+def bare_apply(function: Any) -> Any:
+    """An autograd function's `apply`, less its checks for torch.func."""
+    return super(sys.modules["torch"].autograd.Function, function).apply
 
 
 def is_autocast_on() -> bool:

@@ -8,7 +8,7 @@ import re
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tvm import te
@@ -37,6 +37,11 @@ class Lease:
     """
 
 
+class _Backward(NamedTuple):
+    operator: LibraryOperator
+    places: list[int]  # of the gradients, among its arguments and then its results
+
+
 @dataclass
 class _Derivative:
     """The backward pass for some wanted inputs."""
@@ -45,7 +50,7 @@ class _Derivative:
     inputs: int  # how many of those, after the carriers, come before the heads
     carriers: dict[tuple[int, int], te.Tensor]
     """For each symbolic size that those lack, by its place: an empty tensor that has it."""
-    operators: dict[tuple[Positions, Positions], LibraryOperator] = field(default_factory=dict)
+    operators: dict[tuple[Positions, Positions], _Backward] = field(default_factory=dict)
 
 
 class LibraryOperator:
@@ -85,13 +90,17 @@ class LibraryOperator:
         self._call = call or self._call_overload
         rules = {"forward": self._remember, "backward": hidden_from_dynamo(self._gradients)}
         self._node: Any = type(name, (torch.autograd.Function,), rules)
+        rules["forward"] = self._remember_directly
+        self._direct = private_torch.bare_apply(type(name, (torch.autograd.Function,), rules))
 
     def __call__(self, *tensors: torch.Tensor) -> Results:
-        return (
-            self._transformable(*tensors)
-            if private_torch.is_transforming()
-            else self._call_overload(*tensors)
-        )
+        if private_torch.is_transforming():
+            return self._transformable(*tensors)
+        if not private_torch.needs_no_dispatch(tensors):
+            return self._call_overload(*tensors)
+        # Two rounds through the dispatcher would double the cost of a call.
+        results: Results = (self._direct if _is_recorded(tensors) else self.kernels)(*tensors)
+        return results
 
     def _call_overload(self, *tensors: torch.Tensor) -> Results:
         results = self.overload(*as_arguments(tensors))
@@ -116,7 +125,7 @@ class LibraryOperator:
     def family(self) -> Iterator[LibraryOperator]:
         """This operator, and those derived from it so far."""
         yield self
-        backward = (o for each in self._derivatives.values() for o in each.operators.values())
+        backward = (o for each in self._derivatives.values() for o, _ in each.operators.values())
         for operator in (*backward, *self._transformed):
             yield from operator.family()
 
@@ -133,12 +142,12 @@ class LibraryOperator:
             results = self(*tensors)
             heads = [torch.randn(y.shape, generator=generator).to(y) for y in results]
             kept = self.kept([*tensors, *results], self.wanted)
-            backward, given = self.backward_call(kept, heads, self.wanted)
+            (backward, _), given = self.backward_call(kept, heads, self.wanted)
         backward.kernels.tune(given, seed=seed, **rest)
 
     def backward_call(
         self, kept: Sequence[torch.Tensor], heads: Sequence[torch.Tensor | None], wanted: Positions
-    ) -> tuple[LibraryOperator, list[torch.Tensor]]:
+    ) -> tuple[_Backward, list[torch.Tensor]]:
         """The operator that gives the `wanted` gradients, and its arguments."""
         derivative, recording = self._derivative(wanted), torch.is_grad_enabled()
         seeded = {n: head for n in self._forward.float_outputs if (head := heads[n]) is not None}
@@ -154,8 +163,10 @@ class LibraryOperator:
                 inputs=[*known[: derivative.inputs], *backward.inputs[-len(seeded) :]],
                 given=known[derivative.inputs :],
             )
-            places = range(derivative.inputs, len(inputs))
-            derivative.operators[key] = self._related("backward", backward, again, places)
+            backward, places = backward.without_copies()
+            heads_at = range(derivative.inputs, len(inputs))
+            operator = self._related("backward", backward, again, heads_at)
+            derivative.operators[key] = _Backward(operator, places)
         return derivative.operators[key], [*inputs, *kept[derivative.inputs :]]
 
     def kept(self, call: Sequence[torch.Tensor], wanted: Positions) -> list[torch.Tensor]:
@@ -209,7 +220,7 @@ class LibraryOperator:
 
     def recorded(self, tensors: Sequence[torch.Tensor]) -> Results:
         """What `torch.library.register_autograd` would set up, at half the cost of a call."""
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if _is_recorded(tensors):
             results: Results = self._node.apply(*tensors)
             return results
         return self._unrecorded(tensors)
@@ -229,7 +240,12 @@ class LibraryOperator:
         )
 
     def _remember(self, ctx: Any, *tensors: torch.Tensor) -> Results:
-        results = self._unrecorded(tensors)
+        return self._noted(ctx, tensors, self._unrecorded(tensors))
+
+    def _remember_directly(self, ctx: Any, *tensors: torch.Tensor) -> Results:
+        return self._noted(ctx, tensors, self.kernels(*tensors))
+
+    def _noted(self, ctx: Any, tensors: Results, results: Results) -> Results:
         ctx.wanted = tuple(itertools.compress(self._differentiable, ctx.needs_input_grad))
         ctx.lease = self._lease()
         ctx.set_materialize_grads(False)
@@ -241,9 +257,14 @@ class LibraryOperator:
     def _gradients(self, ctx: Any, *heads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         gradients: dict[int, torch.Tensor] = {}
         if ctx.wanted and any(heads[n] is not None for n in self._forward.float_outputs):
-            operator, arguments = self.backward_call(ctx.saved_tensors, heads, ctx.wanted)
-            gradients = dict(zip(ctx.wanted, operator(*arguments), strict=False))
+            (operator, places), arguments = self.backward_call(ctx.saved_tensors, heads, ctx.wanted)
+            known = *arguments, *operator(*arguments)
+            gradients = {n: known[place] for n, place in zip(ctx.wanted, places, strict=True)}
         return tuple(map(gradients.get, range(len(self._graph[0]))))
+
+
+def _is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def as_arguments(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:

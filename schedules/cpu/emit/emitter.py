@@ -59,9 +59,13 @@ class CpuEmitter(ValueEmitter):
 
     def operation(self, expr: Expr, args: list[Any]) -> Any:
         if expr.op.startswith(vector_math.PATCHED):
-            rare, fast, operand = map(self.bind, args)
-            exact = self._library_call(expr.op.removeprefix(vector_math.PATCHED), [operand])
-            return self.bind(tirx.if_then_else(_any(rare), tirx.Select(rare, exact, fast), fast))
+            rare, fast, *operands = map(self.bind, args)
+            exact = self._library_call(expr.op.removeprefix(vector_math.PATCHED), operands)
+            return self.bind(
+                tirx.if_then_else(_seldom(_any(rare)), tirx.Select(rare, exact, fast), fast)
+            )
+        if expr.op == vector_math.FUSED:
+            return tirx.call_llvm_pure_intrin(str(args[0].ty), "llvm.fma", *args)
         if expr.op == "any_lane":
             return _any(args[0])
         if expr.op in vector_math.LIBRARY:
@@ -247,6 +251,11 @@ def _any(lanes: Any) -> Any:
     if lanes_of(lanes) == 1:
         return lanes
     return tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", lanes)
+
+
+def _seldom(condition: Any) -> Any:
+    """Registers are then saved for a call only where it is made."""
+    return tirx.call_llvm_pure_intrin("bool", "llvm.expect", condition, tirx.IntImm("bool", 0))
 
 
 def _fenced(value: Any) -> Any:

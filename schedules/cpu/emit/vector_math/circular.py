@@ -1,50 +1,58 @@
 """Sines, and angles and lengths in the plane."""
 
 import math
-from typing import Any
-
-import numpy as np
+from decimal import Decimal
 
 from adjoint.ir import build
-from adjoint.ir.build import call, cast, select
-from adjoint.ir.expr import Expr, const, node
-from schedules.cpu.emit.vector_math.polynomials import (
+from adjoint.ir.build import call, select
+from adjoint.ir.expr import Expr, const
+from schedules.cpu.emit.vector_math.floats import (
+    FUSED,
     bits_of,
     bitwise,
-    fit,
     flip,
-    fma,
-    horner,
+    format_of,
+    patched,
     sign_bit,
 )
+from schedules.cpu.emit.vector_math.polynomials import (
+    PI,
+    degree_for,
+    fit,
+    fma,
+    horner,
+    pieces,
+    series,
+)
 
-PATCHED = "patched_"
-"""patched_f(rare, fast, x) is `fast`, except that lanes where `rare` holds call libm's f(x)."""
-
-_ROUNDER = 1.5 * 2**52  # adding it leaves the nearest integer in the low bits
-_PI_HIGH = math.floor(math.pi * 2**24) / 2**24
-_PI_LOW = (math.pi - _PI_HIGH) + math.sin(math.pi)
-_LARGEST_REDUCED_ANGLE = 2.0**22
+_LARGEST_REDUCED_ANGLE = 2.0**20
+_LARGEST_REST = 0.53 * math.pi  # the count of half turns may be rounded the wrong way
 
 
-def _sin_tail(s: Any) -> Any:
-    return sum(-((-s) ** n) / math.factorial(2 * n + 3) for n in range(14))
+def _sin_tail(s: Decimal) -> Decimal:
+    return -series(-s, lambda n: math.factorial(2 * n + 3), 20)
 
 
 def sine(name: str, quarter_turns: int, x: Expr) -> Expr:
-    """sin(x + quarter_turns * pi / 2), reduced in float64 to |r| <= pi / 2."""
-    wide = cast(x, "float64")
-    rounded = wide * (1 / math.pi) + quarter_turns / 2 + _ROUNDER
-    half_turns = rounded - _ROUNDER
-    n = half_turns - quarter_turns / 2
-    r = cast(fma(n, -_PI_LOW, fma(n, -_PI_HIGH, wide)), "float32")
-    sine = r * horner(r * r, [1, *fit(_sin_tail, 0.0, (math.pi / 2) ** 2, 4)])
-    fast = flip(sine, bitwise("shl", cast(bits_of(rounded), "uint32"), 31))
-    return node(PATCHED + name, (call("fabs", x) > _LARGEST_REDUCED_ANGLE, fast, x), x.dtype)
+    """sin(|x| + quarter_turns * pi / 2), reduced to about |r| <= pi / 2."""
+    form, size = format_of(x), call("fabs", x)
+    turns = fma(size, 1 / math.pi, 0.5) if quarter_turns else size * (1 / math.pi)
+    rounded = turns + form.rounder
+    n, r = rounded - form.rounder - quarter_turns / 2, size
+    for piece in pieces(PI, form.fraction + 1, 3):
+        r = call(FUSED, n, const(-piece, x.dtype), r)
+    tail = horner(r * r, fit(_sin_tail, 0.0, _LARGEST_REST**2, degree_for(x, 4, 8)))
+    sign = bitwise("shl", bits_of(rounded), form.width - 1)
+    fast = flip(
+        fma(r * (r * r), tail, r), sign if quarter_turns else bitwise("bitxor", sign, sign_bit(x))
+    )
+    return patched(name, size > _LARGEST_REDUCED_ANGLE, fast, x)
 
 
-def _atan_tail(s: Any) -> Any:
-    return (np.arctan(np.sqrt(s)) / np.sqrt(s) - 1) / s
+def _atan_tail(s: Decimal) -> Decimal:
+    """Through half the angle, whose series converges quickly."""
+    halving = 1 + (1 + s).sqrt()
+    return (2 / halving * series(-s / halving**2, lambda n: 2 * n + 1) - 1) / s
 
 
 def _first_quadrant(y: Expr, x: Expr) -> Expr:
@@ -52,13 +60,13 @@ def _first_quadrant(y: Expr, x: Expr) -> Expr:
     slope = select(steep, x, y) / select(steep, y, x)
     # 0 / 0 and inf / inf are directions too.
     t = select(build.eq(x, y), select(x > 0, const(1, x.dtype), 0), slope)
-    angle = fma(t * (t * t), horner(t * t, fit(_atan_tail, 0.0, 1.0, 8)), t)
+    angle = fma(t * (t * t), horner(t * t, fit(_atan_tail, 0.0, 1.0, degree_for(t, 8, 20))), t)
     return select(steep, math.pi / 2 - angle, angle)
 
 
 def atan2(y: Expr, x: Expr) -> Expr:
     angle = _first_quadrant(call("fabs", y), call("fabs", x))
-    leftwards = call("reinterpret", x, dtype="int32") < 0
+    leftwards = ~build.eq(sign_bit(x), 0)
     return flip(select(leftwards, math.pi - angle, angle), sign_bit(y))
 
 
@@ -79,6 +87,12 @@ def acos(x: Expr) -> Expr:
 
 
 def hypot(x: Expr, y: Expr) -> Expr:
-    a, b = cast(x, "float64"), cast(y, "float64")
-    infinite = build.eq(call("fabs", x), math.inf) | build.eq(call("fabs", y), math.inf)
-    return select(infinite, math.inf, cast(call("sqrt", fma(a, a, b * b)), "float32"))
+    """Scaled by a power of two where a square would leave the range."""
+    a, b, edge = call("fabs", x), call("fabs", y), 2.0 ** (format_of(x).bias // 2 - 8)
+    larger, step = select(a > b, a, b), const(2.0 ** (format_of(x).bias * 3 // 4), x.dtype)
+    scale, back = (
+        select(larger > edge, down, select(larger < 1 / edge, 1 / down, 1))
+        for down in (1 / step, step)
+    )
+    length = call("sqrt", fma(a * scale, a * scale, (b * scale) * (b * scale))) * back
+    return select(build.eq(a, math.inf) | build.eq(b, math.inf), math.inf, length)
