@@ -93,7 +93,7 @@ class Campaign:
         if self.left < _SHORTEST_RUN:
             return "no time was left"
         log, budget = folder / f"other-{turn:03}.jsonl", {"trials": 64, "seconds": self.left}
-        return train_model.collect(turn, self.chosen[0].target, log, workers=_BUILDERS, **budget)
+        return train_model.tuned(turn, self.chosen[0].target, log, workers=_BUILDERS, **budget)
 
 
 def main() -> None:

@@ -31,11 +31,14 @@ class Backend:
     """The task for a group, given the outputs that are needed outside it."""
     function: Callable[[Machine, Sequence[Tensor], Sequence[Expr], Block], FunctionBuilder]
     """The TIR for a loop program, given its tensor and scalar parameters."""
-    build: Callable[[tvm.IRModule, Machine], Any]
+    compiler: Callable[[tvm.IRModule, Machine], Callable[[], Any]]
+    """Prepares a module. The call that it gives builds it, and may run on another thread."""
     reporting: Callable[[Mapping[int, Tensor], Sequence[Tensor], Block], Block]
     """Gives a body its scratch and the flags of its checks, and tells of any flag that it set."""
     regroup: Callable[[Group, Machine, Sizes], Sequence[Group]] = lambda group, *_: [group]
     """Cuts a group into those that the target runs as one task each."""
+    part: Callable[[Sequence[Tensor], Sequence[Expr], Block], FunctionBuilder] | None = None
+    """The TIR of a function that the entry point can `Call`, if the target has such."""
     skips_tiles: bool = False
     """Whether any nest with a mask, a map too, leaves out the tiles that it rules out."""
     fusion: Mapping[str, object] = field(default_factory=dict)
@@ -50,7 +53,7 @@ def backend_for(machine: Machine) -> Backend:
 def build(scheduled: s_tir.Schedule | tvm.IRModule, machine: Machine) -> Any:
     """A runtime module whose "main" is the scheduled function."""
     module = scheduled.mod if isinstance(scheduled, s_tir.Schedule) else scheduled
-    return backend_for(machine).build(module, machine)
+    return backend_for(machine).compiler(module, machine)()
 
 
 class OpaqueTask(Task):

@@ -1,7 +1,7 @@
 """A plan: a program cut into tasks for one machine, under one choice of fusion knobs."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from adjoint.ir.stage import (
 )
 from schedules.backend import OpaqueTask, backend_for
 from schedules.code.function import FunctionBuilder
-from schedules.code.statements import Allocate, Block, If, cell
+from schedules.code.statements import Allocate, Block, If, Statement, cell
 from schedules.code.storage import peak_bytes
 from schedules.frontend.index_checks import data_checks, size_checks
 from schedules.frontend.program import Program
@@ -115,20 +115,31 @@ class Plan:
         return peak_bytes(self.lower(configs or {}), self.sizes, self.machine.cores)
 
     def _whole(self, configs: Mapping[str, Config]) -> FunctionBuilder:
+        return self.function(self.lower(configs))
+
+    def function(self, body: Block) -> FunctionBuilder:
         tensors, scalars = self.program.inputs + self.program.outputs, self.program.scalar_sizes
-        return self._backend.function(self.machine, tensors, scalars, self.lower(configs))
+        return self._backend.function(self.machine, tensors, scalars, body)
 
     def lower(self, configs: Mapping[str, Config]) -> Block:
         """The loop program."""
-        program, chosen = self.program, dict(configs)
+        chosen = dict(configs)
+
+        def code_of(task: Task) -> Statement:
+            if task.key not in chosen:
+                chosen[task.key] = task.default()
+            return task.lower(chosen[task.key])
+
+        return self.lower_with(code_of)
+
+    def lower_with(self, code_of: Callable[[Task], Statement]) -> Block:
+        program = self.program
 
         def lowered(tasks: Sequence[Task], kept: Collection[Tensor]) -> tuple[list[Tensor], Block]:
             """Their scratch and their code."""
-            for task in tasks:
-                if task.key not in chosen:
-                    chosen[task.key] = task.default()
-            scratch = [tensor for task in tasks for tensor in task.outputs if tensor not in kept]
-            return scratch, [task.lower(chosen[task.key]) for task in tasks]
+            lasting = set(kept)
+            scratch = [tensor for task in tasks for tensor in task.outputs if tensor not in lasting]
+            return scratch, list(map(code_of, tasks))
 
         flags = self._flags if program.raises else {}
         if (check := self.masked.check) and program.raises:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from adjoint.ir.expr import Tensor
 from schedules.fingerprint import fingerprint
 from schedules.fusion.groups import Group
+from schedules.learned import Term, trees_for
 from schedules.task import Config, ConfigError, Task
 
 Point = TypeVar("Point", bound=Hashable)
@@ -22,6 +23,15 @@ class Space(abc.ABC, Generic[Point]):
 
     marker: str | None = None
     """A key that only this space's configs have, unless it is a task's first space."""
+    kind: str
+    """Of target, whose learned model applies."""
+
+    def terms(self, point: Point) -> list[Term]:
+        return [Term(self.estimate(point), self.features(point))]
+
+    def predicted(self, point: Point) -> float:
+        trees = trees_for(self.kind)
+        return sum(term.seconds * trees.factor(term.features) for term in self.terms(point))
 
     @abc.abstractmethod
     def default(self) -> Point: ...
@@ -60,7 +70,7 @@ class GroupTask(Task):
     @functools.cached_property
     def _best(self) -> tuple[Space[Any], Any]:
         defaults = [(space, space.default()) for space in self._spaces]
-        return min(defaults, key=lambda pair: pair[0].estimate(pair[1]))
+        return min(defaults, key=lambda pair: pair[0].predicted(pair[1]))
 
     def forget_estimates(self) -> None:
         """For when the hardware model's numbers have changed."""
@@ -80,7 +90,7 @@ class GroupTask(Task):
 
     def rivals(self) -> list[Config]:
         others = dict.fromkeys((s, point) for s in self._spaces for point in s.rivals())
-        ranked = sorted(others, key=lambda pair: pair[0].estimate(pair[1]))
+        ranked = sorted(others, key=lambda pair: pair[0].predicted(pair[1]))
         configs = [s.to_json(point) for s, point in ranked if (s, point) != self._best]
         limit = PROMISING * self.estimate(self.default())
         return [config for config in configs[:_MOST_RIVALS] if self.estimate(config) < limit]
@@ -101,6 +111,14 @@ class GroupTask(Task):
     def features(self, config: Config) -> dict[str, float]:
         space, point = self.parse(config)
         return dict(space.features(point))
+
+    def terms(self, config: Config) -> list[Term]:
+        space, point = self.parse(config)
+        return list(space.terms(point))
+
+    def predicted(self, config: Config) -> float:
+        space, point = self.parse(config)
+        return float(space.predicted(point))
 
 
 def descend(

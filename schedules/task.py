@@ -6,6 +6,7 @@ from typing import Any
 
 from adjoint.ir.expr import Tensor
 from schedules.code.statements import Statement
+from schedules.learned import Term
 from schedules.work import Sizes
 
 Config = dict[str, Any]
@@ -33,7 +34,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def default(self) -> Config:
-        """The config that the hardware model expects to be fastest."""
+        """The config that is predicted to be fastest."""
 
     def rivals(self) -> list[Config]:
         """The best configs of other kinds than the default, which small steps would not reach."""
@@ -58,6 +59,14 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def features(self, config: Config) -> dict[str, float]:
         """The schedule's structure as named numbers that mean the same for every operator."""
+
+    def terms(self, config: Config) -> list[Term]:
+        """The parts of the estimate that the learned model corrects, each by its own features."""
+        return [Term(self.estimate(config), self.features(config))]
+
+    def predicted(self, config: Config) -> float:
+        """Seconds, by the hardware model and the learned one together."""
+        return self.estimate(config)
 
     @abc.abstractmethod
     def lower(self, config: Config) -> Statement:

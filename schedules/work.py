@@ -8,6 +8,7 @@ from adjoint.ir.expr import Expr, Tensor, const, is_float, numpy_dtype, walk
 from adjoint.ir.numeric import INTRINSICS
 
 POLYNOMIAL, LIBRARY_CALL = 15.0, 200.0  # the least that exp and its like cost; a call for each lane
+_ROUNDING = 6.0  # to bfloat16
 _LONGER_SERIES = 1.4  # in float64
 
 # In units of one vector instruction.
@@ -29,19 +30,19 @@ _COSTS = dict.fromkeys([*INTRINSICS, "foreign"], LIBRARY_CALL) | {
     "div": 8.0,
     "sqrt": 10.0,
     "rsqrt": 18.0,
-    "exp": 17.0,
+    "exp": 15.0,
     "exp2": 17.0,
     "log": 26.0,
     "log2": 27.0,
     "log10": 27.0,
     "log1p": 38.0,
-    "sigmoid": 28.0,
-    "tanh": 36.0,
-    "erf": 36.0,
-    "sin": 40.0,
-    "cos": 40.0,
+    "sigmoid": 23.0,
+    "tanh": 32.0,
+    "erf": 32.0,
+    "sin": 20.0,
+    "cos": 20.0,
     "pow": 100.0,
-    "tan": 80.0,
+    "tan": 48.0,
     "atan": 32.0,
     "atan2": 38.0,
     "asin": 44.0,
@@ -59,6 +60,8 @@ def op_cost(expr: Expr) -> float:
     """The cost of one node. Pure index arithmetic is free: loops absorb it."""
     if not expr.tensors and not is_float(expr.dtype):
         return 0.0
+    if expr.op == "cast" and expr.dtype == "bfloat16":
+        return _ROUNDING
     cost = _COSTS.get(expr.op, 1.0)
     is_longer = expr.dtype == "float64" and POLYNOMIAL <= cost < LIBRARY_CALL
     return cost * _LONGER_SERIES if is_longer else cost

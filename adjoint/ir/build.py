@@ -55,7 +55,7 @@ def load(tensor: Tensor, indices: Sequence[Operand]) -> Expr:
 def add(a: Operand, b: Operand) -> Expr:
     a, b = _pair(a, b)
     if a.dtype == INDEX:
-        return index.linear([(a, 1), (b, 1)])
+        return index.combined(a, b, 1)
     if a.equals(0) or b.equals(0):
         return b if a.equals(0) else a
     if b.op == "neg":
@@ -66,7 +66,7 @@ def add(a: Operand, b: Operand) -> Expr:
 def sub(a: Operand, b: Operand) -> Expr:
     a, b = _pair(a, b)
     if a.dtype == INDEX:
-        return index.linear([(a, 1), (b, -1)])
+        return index.combined(a, b, -1)
     if b.equals(0):
         return a
     if a.equals(0):
@@ -240,6 +240,7 @@ def implies(facts: Expr, condition: Expr) -> bool:
     return all(any(_entails(fact, part) for fact in known) for part in conjuncts(condition))
 
 
+@functools.lru_cache(maxsize=4096)
 def in_bounds(read: Expr) -> Expr:
     """The condition under which a load stays inside its tensor."""
     dims = zip(read.args, read.value.shape, strict=True)
@@ -313,7 +314,7 @@ CONSTRUCTORS: dict[str, Callable[..., Expr]] = {
 
 def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
     """`expr` with other operands, simplified again."""
-    if all(new is old for new, old in zip(args, expr.args, strict=True)):
+    if tuple(args) == expr.args:  # by identity
         return expr
     match expr.op:
         case "linear":

@@ -16,6 +16,8 @@ import numpy as np
 INDEX = "int64"
 """The type of axes, sizes and all index arithmetic. Emitters narrow it where bounds allow."""
 
+HALVES = "float16", "bfloat16"
+
 Operand = Union["Expr", int, float]
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
@@ -191,6 +193,8 @@ def node(
     """The one node with this structure, exactly as given."""
     # repr tells -0.0 from 0.0 and makes NaN equal to itself.
     key = (op, args, dtype, repr(value) if op == "const" else value)
+    if (expr := _interned.get(key)) is not None:
+        return expr
     with _interning:
         expr = _interned.get(key)
         if expr is None:
@@ -214,7 +218,7 @@ def _create(
             tensors = tensors | arg.tensors if tensors else arg.tensors
     expr.vars, expr.tensors = variables, tensors
     label = (value[0], expr.hi) if op == "var" else value
-    expr.order = hash((zlib.crc32(f"{op}{dtype}{label}".encode()), *(a.order for a in args)))
+    expr.order = hash((zlib.crc32(f"{op}{dtype}{label}".encode()), *[a.order for a in args]))
     return expr
 
 

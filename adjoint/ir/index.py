@@ -35,27 +35,57 @@ def linear(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
     atoms: Terms = {}
     for index, factor in parts:
         offset += _accumulate(atoms, index, factor)
-    atoms = {atom: factor for atom, factor in atoms.items() if factor}
+    if not atoms:
+        return const(offset)
+    varying = _normalised(tuple(atoms.items()))
+    if not offset:
+        return varying
+    if varying.op == "const":
+        return const(varying.value + offset)
+    args, (factors, own) = (
+        (varying.args, varying.value) if varying.op == "linear" else ((varying,), ((1,), 0))
+    )
+    return _sum_of(args, factors, own + offset)
+
+
+@functools.lru_cache(maxsize=8192)
+def _normalised(parts: tuple[tuple[Expr, int], ...]) -> Expr:
+    """The points of a tile differ only in their offsets, so they share this work."""
+    atoms = {atom: factor for atom, factor in parts if factor}
     if len(atoms) > 1:
         for atom, factor in atoms.items():
             if atom.op == "floormod" and (rejoined := _rejoin(atoms, atom, factor)):
-                return linear(rejoined, offset)
+                return linear(rejoined)
     if not atoms:
-        return const(offset)
+        return const(0)
     ordered = sorted(atoms.items(), key=lambda term: (-abs(term[1]), term[0].order))
-    if len(ordered) == 1 and ordered[0][1] == 1 and offset == 0:
-        return ordered[0][0]
-    lo = offset + sum(c * (a.lo if c > 0 else a.hi) for a, c in ordered)
-    hi = offset + sum(c * (a.hi if c > 0 else a.lo) for a, c in ordered)
     args, factors = zip(*ordered, strict=True)
+    return _sum_of(args, factors, 0)
+
+
+def _sum_of(args: tuple[Expr, ...], factors: tuple[int, ...], offset: int) -> Expr:
+    if factors == (1,) and offset == 0:
+        return args[0]
+    lo = hi = offset
+    for a, c in zip(args, factors, strict=True):
+        lo, hi = (lo + c * a.lo, hi + c * a.hi) if c > 0 else (lo + c * a.hi, hi + c * a.lo)
     return node("linear", args, INDEX, (factors, offset), (lo, hi))
 
 
+@functools.lru_cache(maxsize=8192)
+def combined(a: Expr, b: Expr, factor: int) -> Expr:
+    return linear([(a, 1), (b, factor)])
+
+
 def _accumulate(atoms: Terms, index: Expr, factor: int) -> int:
-    inner, offset = terms(index)
-    for atom, c in inner.items():
+    if index.op == "const":
+        return int(index.value * factor)
+    if index.op != "linear":
+        atoms[index] = atoms.get(index, 0) + factor
+        return 0
+    for atom, c in zip(index.args, index.value[0], strict=True):
         atoms[atom] = atoms.get(atom, 0) + c * factor
-    return offset * factor
+    return int(index.value[1] * factor)
 
 
 def _rejoin(atoms: Terms, remainder: Expr, factor: int) -> list[tuple[Expr, int]] | None:
@@ -69,6 +99,7 @@ def _rejoin(atoms: Terms, remainder: Expr, factor: int) -> list[tuple[Expr, int]
     return [*rest, (x, factor), (whole, -factor)]
 
 
+@functools.lru_cache(maxsize=4096)
 def multiply(a: Expr, b: Expr) -> Expr:
     """The product, distributed so that atoms are monomials."""
     if a.is_const or b.is_const:

@@ -16,6 +16,7 @@ from schedules.code.statements import (
     Allocate,
     Assign,
     Block,
+    Call,
     Grid,
     If,
     Let,
@@ -27,6 +28,8 @@ from schedules.code.statements import (
 from schedules.code.storage import Slot, assign_slots
 from schedules.code.values import ValueEmitter, convert, prefetch, storage_dtype, vector_type
 from schedules.nests.nest import element_count
+
+C_SIGNATURE = 2  # any calling convention but the default keeps it
 
 
 class FunctionBuilder:
@@ -40,9 +43,9 @@ class FunctionBuilder:
         for size in (*scalars, *(v for t in tensors for extent in t.shape for v in extent.vars)):
             values.variables.setdefault(size, tirx.Var(size.name, INDEX))
         params = [self._parameter(tensor) for tensor in tensors]
-        values.statements.append(self._block(body))
-        root = sblock("root", sequence([*values.preamble(), *values.statements]))
-        function = tirx.PrimFunc([*params, *(values.variables[size] for size in scalars)], root)
+        statements = values.framed(lambda: self._block(body))
+        params += [values.variables[size] for size in scalars]
+        function = self._function(params, sequence([*values.statements, *statements]))
         attrs = {"global_symbol": "main", "s_tir": True, "tirx.noalias": True}
         self.module = tvm.IRModule({"main": function.with_attr(attrs)})
 
@@ -56,6 +59,9 @@ class FunctionBuilder:
             else:
                 schedule.parallel(schedule.fuse(*loops) if len(loops) > 1 else loops[0])
         return schedule
+
+    def _function(self, parameters: list[Any], body: Any) -> Any:
+        return tirx.PrimFunc(parameters, sblock("root", body))
 
     def _parameter(self, tensor: Tensor) -> Any:
         values = self._values
@@ -118,6 +124,11 @@ class FunctionBuilder:
             case Require(condition, error, message):
                 holds = values.scalar(condition)
                 emitted = tirx.AssertStmt(holds, ir.StringImm(error), [ir.StringImm(message)])
+            case Call(symbol, tensors, sizes):
+                arguments = [values.buffers[tensor].data for tensor in tensors]
+                arguments += [values.variables[size] for size in sizes]
+                failed = tirx.NE(tirx.call_extern("int32", symbol, *arguments), _int32(0))
+                emitted = tirx.IfThenElse(failed, tirx.Evaluate(tirx.tvm_throw_last_error()), None)
             case Opaque():
                 emitted = self._opaque(statement)
         values.statements.append(emitted)
@@ -131,7 +142,7 @@ class FunctionBuilder:
         self._grids.append(grid)
         dtypes = [self._values.width(var, var.extent) for var in grid.vars]
         loop_vars = list(map(self._declare, grid.vars, dtypes))
-        emitted = sblock(name, sequence([*self._values.preamble(), self._block(grid.body)]))
+        emitted = sblock(name, sequence(self._values.framed(lambda: self._block(grid.body))))
         for var, loop_var, dtype in reversed(list(zip(grid.vars, loop_vars, dtypes, strict=True))):
             extent = convert(self._extent(var.extent), dtype)
             emitted = tirx.For(loop_var, tirx.IntImm(dtype, 0), extent, 0, emitted)
@@ -185,6 +196,28 @@ class FunctionBuilder:
         return sblock("opaque", sequence([*declarations, body]))
 
 
+class PartBuilder(FunctionBuilder):
+    """Builds a function for `Call`: it takes bare pointers, checks nothing, and gives a status."""
+
+    def _parameter(self, tensor: Tensor) -> Any:
+        elements = self._extent(element_count(tensor.shape))
+        flat = declare_buffer(tensor.name, [elements], storage_dtype(tensor.dtype))
+        pointer = tirx.Var(tensor.name, flat.data.ty)
+        self._values.statements.append(tirx.DeclBuffer(flat, data=pointer))
+        self._values.buffers[tensor] = flat
+        return pointer
+
+    def _function(self, parameters: list[Any], body: Any) -> Any:
+        for key, value in ("device_type", 1), ("device_id", 0):  # the CPU, whose scratch it takes
+            body = tirx.AttrStmt(0, key, _int32(value), body)
+        function = tirx.PrimFunc(parameters, sblock("root", body), ir.PrimType("int32"))
+        return function.with_attr("calling_conv", C_SIGNATURE)
+
+
+def _int32(value: int) -> Any:
+    return tirx.IntImm("int32", value)
+
+
 def _flattening() -> Any:
     passes = [
         s_tir.transform.LowerInitBlock(),
@@ -213,5 +246,5 @@ def sblock(name: str, body: Any) -> Any:
 
 
 def sequence(statements: list[Any]) -> Any:
-    flat = [part for statement in statements for part in tirx.stmt_list(statement)]
+    flat = [part for s in statements for part in (s.seq if type(s) is tirx.SeqStmt else (s,))]
     return tirx.SeqStmt(flat) if len(flat) > 1 else flat[0] if flat else tirx.Evaluate(0)

@@ -6,6 +6,7 @@ A masked-off cell reads as zero and ignores stores. An expression that holds a `
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -95,16 +96,31 @@ class Require:
     message: str
 
 
-Statement = Assign | Loop | Grid | Let | If | Allocate | Perform | Prefetch | Require | Opaque
+@dataclass(frozen=True)
+class Call:
+    """Runs another function of the program, and fails if that does."""
+
+    symbol: str
+    tensors: Sequence[Tensor]
+    sizes: Sequence[Expr]
+
+
+Statement = (
+    Assign | Loop | Grid | Let | If | Allocate | Perform | Prefetch | Require | Call | Opaque
+)
 Block = Sequence[Statement]
 
 
+@functools.cache
 def lane(count: int) -> Expr:
     return axis(LANE, count) if count > 1 else const(0)
 
 
 def lane_of(expr: Expr) -> Expr | None:
-    return next((var for var in expr.vars if var.name == LANE), None)
+    for var in expr.vars:
+        if var.value[0] == LANE:
+            return var
+    return None
 
 
 def cell(tensor: Tensor, position: Expr, mask: Expr = TRUE) -> Expr:
@@ -132,6 +148,8 @@ def touched(statement: Statement) -> Iterator[Tensor]:
         case Opaque():
             yield from statement.inputs + statement.outputs
             return
+        case Call(tensors=tensors):
+            yield from tensors
         case Assign(pairs):
             exprs += [expr for pair in pairs for expr in pair]
         case Perform(call):
@@ -142,8 +160,17 @@ def touched(statement: Statement) -> Iterator[Tensor]:
             exprs += [value]
     for expr in exprs:
         yield from () if expr is None else expr.tensors
-    for inner in (*getattr(statement, "body", ()), *getattr(statement, "otherwise", ())):
+    for inner in nested_in(statement):
         yield from touched(inner)
+
+
+def nested_in(statement: Statement) -> Block:
+    return *getattr(statement, "body", ()), *getattr(statement, "otherwise", ())
+
+
+def assignments_in(statement: Statement) -> int:
+    own = len(statement.pairs) if isinstance(statement, Assign) else 0
+    return own + sum(map(assignments_in, nested_in(statement)))
 
 
 def loops(axes: Sequence[Expr], body: list[Statement]) -> list[Statement]:

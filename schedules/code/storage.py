@@ -1,11 +1,12 @@
 """Lets scratch tensors with disjoint lifetimes share memory."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from adjoint.ir import build
 from adjoint.ir.expr import Expr, Tensor, numpy_dtype
-from schedules.code.statements import Allocate, Block, Grid, touched
+from schedules.code.statements import Allocate, Block, Grid, nested_in, touched
 from schedules.nests.nest import element_count
 from schedules.work import Sizes
 
@@ -20,10 +21,11 @@ class Slot:
 
 def assign_slots(tensors: Sequence[Tensor], body: Block) -> list[Slot]:
     """Best fit over the statements of `body`. Tensors that it never touches get no slot."""
-    uses = [set(touched(statement)) for statement in body]
-    spans = {
-        t: steps for t in tensors if (steps := [n for n, used in enumerate(uses) if t in used])
-    }
+    uses: dict[Tensor, list[int]] = defaultdict(list)
+    for n, statement in enumerate(body if tensors else ()):
+        for tensor in set(touched(statement)):
+            uses[tensor].append(n)
+    spans = {tensor: uses[tensor] for tensor in tensors if tensor in uses}
     sizes = Sizes()
     slots: list[Slot] = []
     for tensor, steps in sorted(spans.items(), key=lambda item: item[1][0]):
@@ -43,7 +45,7 @@ def peak_bytes(block: Block, sizes: Sizes, threads: int) -> int:
     """The most scratch memory that `block` holds at once, when grids run on `threads`."""
     peak = 0
     for statement in block:
-        inner = (*getattr(statement, "body", ()), *getattr(statement, "otherwise", ()))
+        inner = nested_in(statement)
         held = peak_bytes(inner, sizes, threads) * (threads if isinstance(statement, Grid) else 1)
         if isinstance(statement, Allocate) and statement.scope == "global":
             slots = assign_slots(statement.tensors, statement.body)

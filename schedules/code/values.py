@@ -1,7 +1,8 @@
 """Expressions to TIR values, scalar or vector."""
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import ir, tirx
@@ -26,7 +27,12 @@ def vector_type(dtype: str, lanes: int) -> str:
 
 
 def lanes_of(value: Any) -> int:
-    return int(str(value.ty).partition("x")[2] or 1)
+    return _lanes_in(value.ty.dtype)
+
+
+@functools.cache
+def _lanes_in(dtype: Any) -> int:
+    return int(dtype.lanes)
 
 
 def broadcast(value: Any, lanes: int) -> Any:
@@ -50,15 +56,22 @@ def convert(value: Any, dtype: str) -> Any:
 class ValueEmitter:
     """Emits scalar code. A target's subclass adds its memory accesses and its intrinsics."""
 
+    shares_bases = False
+    """Whether addresses that differ by a constant are computed once, which compiles faster."""
+
     def __init__(self) -> None:
         self.variables: dict[Expr, Any] = {}
         self.buffers: dict[Tensor, Any] = {}
         self.statements: list[Any] = []
         self._values: dict[Expr, Any] = {}
+        self._bases: dict[Expr, Any] = {}
 
-    def preamble(self) -> list[Any]:
-        """The statements that start a function, and the body of a grid."""
-        return []
+    def framed(self, body: Callable[[], Any]) -> list[Any]:
+        """The statements of a function, or of a grid, around what `body` emits."""
+        return [body()]
+
+    def is_free_to_read(self, cell: Expr) -> bool:
+        return False
 
     def expand(self, expr: Expr) -> Expr | None:
         """`expr` in terms of operations that the target has, or None if it has this one."""
@@ -69,9 +82,7 @@ class ValueEmitter:
                 picked = build.select(b < a if op == "max" else a < b, a, b)
                 return picked if a.is_const else build.select(build.call("isnan", a), a, picked)
             case Expr("cast", (a,)) if a.dtype == "bfloat16":
-                bits = build.cast(build.call("reinterpret", a, dtype="uint16"), "uint32")
-                shifted = build.call("shl", bits, const(16, "uint32"))
-                return build.cast(build.call("reinterpret", shifted, dtype="float32"), expr.dtype)
+                return build.cast(_from_bfloat16(a), expr.dtype)
             case Expr("cast", (a,)) if expr.dtype == "bfloat16":
                 return _round_to_bfloat16(build.cast(a, "float32"))
             case Expr("floordiv" | "floormod" | "truncdiv" | "truncmod" as op, (a, b)):
@@ -86,17 +97,21 @@ class ValueEmitter:
         If `eager`, each root is bound as soon as it can be, which ends its operands' lives early.
         """
         roots = build.transform(roots, self.expand)
-        self._values = {}
+        self._values, self._bases = {}, {}
         order = walk(roots)
         uses = Counter(arg for expr in order for arg in expr.args) + Counter(roots)
         early = set(roots if eager else ())
+        # Then nothing is read after the stores begin.
+        all_held = eager and all(root.op != "mul" for root in roots)
         self.preload([expr for expr in order if expr.op == "load"])
         for expr in order:
             if expr not in self._values and (expr.tensors or is_float(expr.dtype)) and expr.args:
                 value = self._emit(expr)
                 # A product stays in line, where TVM can fuse it with the sum that takes it.
                 inline = expr.op == "mul" and not any(arg.op == "mul" for arg in expr.args)
-                shared = expr.op == "load" or ((uses[expr] > 1 or expr in early) and not inline)
+                shared = (uses[expr] > 1 or expr in early) and not inline
+                if expr.op == "load":
+                    shared = not (all_held and self.is_free_to_read(expr)) or expr in early
                 self._values[expr] = self.bind(value) if shared else value
         return roots
 
@@ -200,6 +215,11 @@ class ValueEmitter:
         atoms, offset = index.terms(expr)
         reach = abs(offset) + sum(abs(c) * max(-a.lo, a.hi) for a, c in atoms.items())
         wide = self.width(expr, const(min(reach, _INT32_LIMIT + 1)))
+        if offset and self.shares_bases and lane_of(expr) is None and len(atoms) > 1:
+            base = expr - offset
+            if base not in self._bases:
+                self._bases[base] = self.bind(self.value(base))
+            return tirx.Add(convert(self._bases[base], wide), tirx.IntImm(wide, offset))
         total = None
         # Scalars first, so that they are summed before the broadcast.
         for atom, factor in sorted(atoms.items(), key=lambda term: lane_of(term[0]) is not None):
@@ -272,9 +292,20 @@ def _round_to_bfloat16(x: Expr) -> Expr:
     """The upper half of a float32, rounded to nearest even."""
     bits, sixteen = build.call("reinterpret", x, dtype="uint32"), const(16, "uint32")
     odd = build.call("bitand", build.call("shr", bits, sixteen), const(1, "uint32"))
-    rounded = build.call("shr", bits + odd + 0x7FFF, sixteen)
-    half = build.cast(build.select(build.call("isnan", x), 0x7FC0, rounded), "uint16")
+    rounded = build.select(build.call("isnan", x), 0x7FC00000, bits + odd + 0x7FFF)
+    half = build.cast(build.call("shr", rounded, sixteen), "uint16")
     return build.call("reinterpret", half, dtype="bfloat16")
+
+
+def _from_bfloat16(x: Expr) -> Expr:
+    sixteen = const(16, "uint32")
+    match x:
+        case Expr("reinterpret", (Expr("cast", (Expr("shr", (rounded, by)),)),)) if by is sixteen:
+            bits = build.call("bitand", rounded, const(0xFFFF0000, "uint32"))  # it never left
+        case _:
+            half = build.cast(build.call("reinterpret", x, dtype="uint16"), "uint32")
+            bits = build.call("shl", half, sixteen)
+    return build.call("reinterpret", bits, dtype="float32")
 
 
 def prefetch(address: Any) -> Any:

@@ -27,14 +27,17 @@ class Tiling:
     prefetch: bool = False  # rows that data picks, and columns that a loop walks down
 
     def count(self, name: str) -> int:
-        return dict(self.tile).get(name, 1)
+        for tiled, count in self.tile:
+            if tiled == name:
+                return count
+        return 1
 
     def along_vector(self, values: Mapping[str, T], otherwise: T) -> T:
         return values.get(self.vector, otherwise) if self.vector else otherwise
 
     def with_tile(self, counts: Mapping[str, int]) -> Tiling:
         tile = tuple(sorted((a, n) for a, n in (dict(self.tile) | dict(counts)).items() if n > 1))
-        return replace(self, tile=tile)
+        return Tiling(self.vector, self.order, tile, self.packs, self.stretch, self.prefetch)
 
     def with_pack(self, operand: int, pack: str | None) -> Tiling:
         packs = sorted((n, p) for n, p in (dict(self.packs) | {operand: pack}).items() if p)

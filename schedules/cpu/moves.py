@@ -1,5 +1,6 @@
 """Where the search for a CPU config starts, and the neighbours of any config."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ _MOST_LEVELS = 4
 _STRETCHES = (128, 256, 512, 1024)
 _RANKING_WORK = 16  # instructions of an insertion, for each part of the state
 _WORTH_PACKING = 128.0  # uses of each element
+_WORTH_WIDENING = 16.0
 
 
 def check(config: CpuConfig, profiles: Sequence[Profile], shared: Sequence[str]) -> None:
@@ -37,7 +39,7 @@ def is_valid(tiling: Tiling, profile: Profile) -> bool:
     # An access that is not contiguous along the vector may be made lane by lane.
     accesses = profile.reads + profile.writes
     scattered = sum(tiling.vector in access.irregular for access in accesses) * 4 * profile.lanes
-    work = points * sum(profile.operations.values(), len(accesses) + scattered)
+    work = points * (profile.instructions + len(accesses) + scattered)
     ranked = (w for w in profile.nest.writes if w.reducer and w.reducer.kind in RANKINGS)
     work += points * _RANKING_WORK * sum(len(write.tensors) for write in ranked)
     return (
@@ -66,7 +68,8 @@ def _stretches(tiling: Tiling, profile: Profile) -> list[tuple[str, int]]:
 def _points(profile: Profile, tiling: Tiling, name: str, blocking: Blocking | None = None) -> int:
     """The points, or vectors, along an axis within one block."""
     extent = 1 if name in profile.stepped else profile.extents[name]
-    extent = min(extent, dict(blocking.levels).get(name, extent)) if blocking else extent
+    for blocked, size in blocking.levels if blocking else ():
+        extent = min(extent, size) if blocked == name else extent
     return -(-extent // lanes_for(extent, profile.lanes)) if name == tiling.vector else extent
 
 
@@ -156,6 +159,7 @@ def _with_natural_packs(tiling: Tiling, profile: Profile) -> Tiling:
             worth_it = (
                 _WORTH_PACKING if along and not any(map(read.is_contiguous, along)) else math.inf
             )
+        worth_it = min(worth_it, _WORTH_WIDENING) if profile.operands[n].is_widened else worth_it
         if _reuse(profile, n) >= worth_it and tiling.along_vector(profile.window_steps[n], 1) == 1:
             tiling = tiling.with_pack(n, "panel")
         elif read.masked & profile.tiled_axes(tiling) and _reuse(profile, n) >= 2:
@@ -215,12 +219,17 @@ def _block_sizes(
         for tiling, profile in zip(config.tilings, profiles, strict=True)
         if 8 * profile.extents.get(TIME, 1) >= max(p.extents.get(TIME, 1) for p in profiles)
     ]  # the nests that start or end a scan have no say
+    symbolic = name in profiles[0].symbolic
+    return _even_sizes(extent, max(steps), math.lcm(*steps), cores, symbolic)
+
+
+@functools.lru_cache(maxsize=1024)
+def _even_sizes(extent: int, longest: int, common: int, cores: int, symbolic: bool) -> list[int]:
     sizes = {1}
-    for step in {max(steps), math.lcm(*steps)}:
+    for step in {longest, common}:
         doublings = range(extent.bit_length())
         parts = {base << n for base in (1, cores, 3 * cores) for n in doublings}
         sizes |= {-(-extent // (count * step)) * step for count in parts}
-    symbolic = not profiles[0].axes[name].extent.is_const
     return sorted(
         size for size in sizes if size < (extent / 4 if symbolic else extent) or size == 1
     )

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Container, Sequence
 
 from adjoint.ir.expr import Expr, Tensor
 from schedules.cpu.config import Blocking, Tiling
 from schedules.cpu.profile import Profile, lanes_for
 from schedules.nests.nest import TIME, Nest
-from schedules.nests.operands import Operand
 
 _WORTH_SPLITTING = 30_000  # instructions in one step
 
@@ -21,20 +21,30 @@ class Placement:
     ) -> None:
         blocking = blocking.by_steps() if profile.stepped else blocking
         self.profile, self.tiling, self.blocking, self.fresh = profile, tiling, blocking, fresh
-        self.blocks = dict(blocking.levels)
-        self.extents = {a: min(self.blocks.get(a, n), n) for a, n in profile.extents.items()}
+        self.blocks, self.packs = dict(blocking.levels), dict(tiling.packs)
+        self.extents = profile.extents | {a: min(n, profile.extents[a]) for a, n in blocking.levels}
         self.stretches = 1.0
         if tiling.stretch:
             name, length = tiling.stretch
             self.stretches = max(self.extents[name] / length, 1)
             self.extents[name] = min(self.extents[name], length)
         self.lanes = lanes_for(tiling.along_vector(self.extents, 1), profile.lanes)
-        counts = dict(tiling.tile)
-        self.steps = {
-            a: counts.get(a, 1) * (self.lanes if a == tiling.vector else 1) for a in self.extents
-        }
-        self.loops = [a for a in tiling.order if self._has_loop(a)]
-        self.trips = [profile.extents[a] / self.extents[a] for a, _ in blocking.levels]
+        self.steps = dict.fromkeys(self.extents, 1) | dict(tiling.tile)
+        if tiling.vector:
+            self.steps[tiling.vector] *= self.lanes
+        extents, steps = self.extents, self.steps
+        symbolic = [a for a in profile.symbolic if self.blocks.get(a) != 1]
+        self.loops = [a for a in tiling.order if extents[a] > steps[a] or a in symbolic]
+        self.trips = [profile.extents[a] / extents[a] for a in self.blocks]
+        self._first_reduced_blocks = [self._first_block(axes) for axes in profile.reduced]
+        self._resuming = list(map(self._passes_through_memory, range(len(profile.writes))))
+
+    def _first_block(self, axes: Container[str], among: bool = True) -> int:
+        """The number of the first block loop over one of `axes`, or else over none of them."""
+        for n, name in enumerate(self.blocks):
+            if (name in axes) == among:
+                return n
+        return len(self.blocks)
 
     @property
     def remainders(self) -> int:
@@ -57,56 +67,73 @@ class Placement:
         return count if contiguous else 1
 
     def features(self) -> dict[str, float]:
-        profile, vector, packs = self.profile, self.tiling.vector, dict(self.tiling.packs)
-        return {
-            "lane_use": self.lanes / profile.lanes,
-            "operations": math.log2(1 + sum(profile.operations.values())),
-            "vector_is_reduced": vector in profile.reduced[0],
-            "vector_is_innermost": self.loops[-1:] == [vector],
+        profile, vector, packs = self.profile, self.tiling.vector, list(self.packs.values())
+        along, writes = self.tiling.along_vector, range(len(profile.writes))
+        length, step = along(self.extents, 1), along(self.steps, 1)
+        resumed = [n for n in writes if profile.nest.writes[n].reducer and self._resuming[n]]
+        innermost = self.loops[-1] if self.loops else None
+        unpacked = [read for n, read in enumerate(profile.reads) if n not in self.packs]
+        return profile.features | {
+            "lane_use": length / (-(-length // self.lanes) * profile.lanes),
+            "tile_use": length / (-(-length // step) * step),
+            "vector_length": math.log2(length),
+            "vector_is_reduced": any(vector in reduced for reduced in profile.reduced),
+            "vector_is_innermost": innermost == vector,
+            "innermost_is_reduced": innermost in profile.reduced[0],
+            "inner_stride": math.log2(
+                1 + max([0, *[abs(a.strides.get(innermost or "", 0)) for a in unpacked]])
+            ),
             "contiguous_store": profile.writes[0].is_contiguous(vector),
+            "strided_reads": sum(
+                [vector in a.strides and vector not in a.contiguous for a in unpacked]
+            ),
             "interleaved": self.interleaved,
-            "panels": sum(pack == "panel" for pack in packs.values()),
-            "copies": sum(pack == "copy" for pack in packs.values()),
+            "panels": packs.count("panel"),
+            "copies": packs.count("copy"),
+            "turned_packs": sum(
+                [
+                    vector in profile.reads[n].strides.keys() - profile.reads[n].contiguous
+                    for n in self.packs
+                ]
+            ),
             "remainders": self.remainders,
+            "loops": len(self.loops),
+            "serial_blocks": len(self.blocks) - self.blocking.parallel,
+            "resumed": len(resumed),
+            "staged": sum(map(self.is_staged, resumed)),
+            "shared": sum(map(self.is_shared, resumed)),
+            "prefetch": self.tiling.prefetch,
         }
 
-    def _has_loop(self, name: str) -> bool:
-        symbolic = not self.profile.axes[name].extent.is_const and self.blocks.get(name) != 1
-        return symbolic or self.extents[name] > self.steps[name]
-
-    def copy_depth(self, operand: Operand) -> int:
+    def copy_depth(self, operand: int) -> int:
         """Block by block if no block would repeat another's copy, else once beforehand."""
-        names = [name for name, _ in self.blocking.levels]
-        if operand.read.tensors & self.fresh:
-            return len(names)
-        own = {a.name for a in operand.coordinates}
-        if self.profile.runs_along_time(self.profile.reads[self.profile.operands.index(operand)]):
-            own.remove(TIME)  # all the steps at once, so that squares are turned in registers
-        depth = next((n for n, name in enumerate(names) if name not in own), len(names))
+        if not self.fresh.isdisjoint(self.profile.operands[operand].read.tensors):
+            return len(self.blocks)
+        depth = self._first_block(self.profile.copied_along[operand], among=False)
         return depth if depth >= self.blocking.parallel else 0
 
-    def dimensions(self, operand: Operand, pack: str) -> list[tuple[Expr, int, bool]]:
+    def dimensions(self, operand: int) -> list[tuple[Expr, int, bool]]:
         """The dimensions of an operand's copy: (coordinate, step, is the part within a step).
 
         A coordinate that is not cut into steps has a step of 1.
         """
-        if pack == "copy":
-            return [(a, 1, False) for a in operand.coordinates]
+        coordinates = self.profile.coordinates[operand]
+        if self.packs[operand] == "copy":
+            return [(a, 1, False) for a, _, _ in coordinates]
         order, vector = self.tiling.order, self.tiling.vector
-        copied_by_block = [name for name, _ in self.blocking.levels[: self.copy_depth(operand)]]
+        copied_by_block = list(self.blocks)[: self.copy_depth(operand)]
         ranked = []
-        for a, position in operand.coordinates.items():
-            names = sorted(self.profile.names(position.vars))
-            name = max(names, key=self.extents.__getitem__)
+        for a, is_axis, names in coordinates:
+            name = names[0] if is_axis else max(names, key=self.extents.__getitem__)
             outer, step = order.index(name), self.steps[name]
             inner = 2 * len(order) if vector in names else len(order) + outer
             aligned = name in copied_by_block or self.blocks.get(name, step) % step == 0
-            if a is position and step > 1 and name in self.loops and aligned:
+            if is_axis and step > 1 and name in self.loops and aligned:
                 ranked += [(outer, a, step, False), (inner, a, step, True)]
             else:
-                in_tile = vector in names or (a is position and step > 1)
+                in_tile = vector in names or (is_axis and step > 1)
                 ranked.append((inner if in_tile else outer, a, 1, False))
-        return [dim[1:] for dim in sorted(ranked, key=lambda dim: dim[0])]
+        return [dim[1:] for dim in sorted(ranked, key=operator.itemgetter(0))]
 
     def is_turned(self, write: int) -> bool:
         """Whether a scan stores its rows side by side first, and transposes them afterwards."""
@@ -118,7 +145,9 @@ class Placement:
     def step_split(self) -> tuple[str, int] | None:
         """Threads with no blocks of their own may share each one: (axis, length of a part)."""
         profile, cores = self.profile, self.profile.cores
-        instructions = (2 + sum(profile.operations.values())) / self.lanes
+        if not profile.stepped and not profile.is_frugal:
+            return None
+        instructions = (2 + profile.instructions) / self.lanes
         large = math.prod(self.extents.values()) * self.stretches * instructions >= _WORTH_SPLITTING
         whole_steps = profile.stepped and not self.blocking.levels[1:]
         whole_blocks = profile.is_frugal and self.blocking.levels and not self.blocking.parallel
@@ -134,28 +163,25 @@ class Placement:
                 return name, -(-steps // cores) * self.steps[name]
         return None
 
-    def _first_reduced_block(self, write: int) -> int:
-        names = [name for name, _ in self.blocking.levels]
-        return next(
-            (n for n, a in enumerate(names) if a in self.profile.reduced[write]), len(names)
-        )
-
     def is_shared(self, write: int) -> bool:
         """Whether several threads add to the same elements, so that each needs its own copy."""
-        return self._first_reduced_block(write) < self.blocking.parallel
+        return self._first_reduced_blocks[write] < self.blocking.parallel
 
     def result_depth(self, write: int) -> int:
-        return 0 if self.is_shared(write) else self._first_reduced_block(write)
+        return 0 if self.is_shared(write) else self._first_reduced_blocks[write]
 
     def resumes(self, write: int) -> bool:
         """Whether the reduction passes through memory instead of finishing in registers."""
+        return self._resuming[write]
+
+    def _passes_through_memory(self, write: int) -> bool:
         profile = self.profile
         if profile.nest.writes[write].cover or profile.long_sums[write]:
             return True
         indexing = [n for n, a in enumerate(self.loops) if a in profile.indexed[write]]
         outside = self.loops[: max(indexing, default=0)] + [*(self.tiling.stretch or ())][:1]
-        across_blocks = self._first_reduced_block(write) < len(self.blocking.levels)
-        return across_blocks or any(a in profile.reduced[write] for a in outside)
+        across_blocks = self._first_reduced_blocks[write] < len(self.blocking.levels)
+        return across_blocks or not profile.reduced[write].isdisjoint(outside)
 
     def is_staged(self, write: int) -> bool:
         """Whether it resumes in a buffer of its own: private, wider, or contiguous in lanes."""

@@ -5,13 +5,13 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 
 from adjoint.ir import build, index
 from adjoint.ir.evaluate import evaluate
-from adjoint.ir.expr import INDEX, Expr, const, is_float, numpy_dtype, walk
+from adjoint.ir.expr import INDEX, TRUE, Expr, const, is_float, numpy_dtype, walk
 from schedules.cpu.config import Tiling
 from schedules.machine import Machine
 from schedules.nests.access import SCATTERED, Access
@@ -70,11 +70,12 @@ class Profile:
         self.bands = bands_of(self.masks, sizes)
         self.masking = Masking.PATCHY if patchy else Masking(bool(self.masks))
         self.exact, self.sizes, self.cores = nest, sizes, machine.cores
-        self.nest, self._always_checked = without_zero_guard(nest, sizes)
+        self.nest, self._always_checked = without_zero_guard(nest, sizes, widened=True)
         self.axes = {a.name: a for a in nest.axes}
         self.extents = {a.name: max(sizes.of(a.extent), 1) for a in nest.axes}
+        self.symbolic = [a.name for a in nest.axes if not a.extent.is_const]
         self.lanes = natural_lanes(nest, machine)
-        self.operands = operands_of(self.nest)
+        self.operands = operands_of(self.nest, widened=True)
         self.elements = [operand.elements(sizes) for operand in self.operands]
         self.reads = [Access(operand.read, nest.axes, sizes) for operand in self.operands]
         self.writes = [Access(write.targets[0], nest.axes, sizes) for write in nest.writes]
@@ -89,11 +90,14 @@ class Profile:
         self.parts = sizes.points(
             a for w in nest.writes for a in w.owned - w.indexed if a in nest.axes
         )
-        self._densities = functools.cache(functools.partial(density, sizes=sizes))
+        self._finite_without = functools.cache(
+            lambda mask, zeros: droppable(self.nest, {mask: zeros}, sizes, widened=True).get(mask)
+        )
+        self._used: dict[Expr, float] = {}
         self._unmasked: dict[object, tuple[list[Expr], list[Operand]]] = {}
 
     def names(self, variables: Iterable[Expr]) -> frozenset[str]:
-        return frozenset(var.name for var in variables if var.is_axis)
+        return frozenset([var.name for var in variables if var.is_axis])
 
     @functools.cached_property
     def operations(self) -> dict[frozenset[str], float]:
@@ -146,12 +150,18 @@ class Profile:
                 densities[condition] = max(float(holds.mean()), 0.01)
         return densities
 
+    @functools.cached_property
+    def condition_axes(self) -> dict[Expr, frozenset[str]]:
+        return {c: self.names(c.vars) for c in build.conjuncts(self.nest.where)}
+
     def share(self, ranges: Mapping[str, float]) -> float:
         """Of the boxes with these sides, the share in which the masks leave any point."""
         return math.prod(min(band.reach(ranges) / band.length, 1) for band in self.bands)
 
     def narrowed(self, ranges: dict[str, int]) -> dict[str, int]:
         """The part of such a box that its points span."""
+        if not self.bands:
+            return ranges
         reaches = {
             a: min(ranges[a], math.ceil(band.reach(ranges, without=a) / slope))
             for band in self.bands
@@ -159,8 +169,10 @@ class Profile:
         }
         return ranges | reaches
 
-    def moving(self, access: Access) -> set[str]:
+    def moving(self, access: Access) -> Container[str]:
         """The axes that take it to other elements, if only by moving the range of another."""
+        if not self.bands:
+            return access.strides
         bands = (
             band for band in self.bands if band.searched and access.strides.keys() & band.slopes
         )
@@ -179,10 +191,59 @@ class Profile:
         return [mask for mask in own if mask not in operand.bounds]
 
     def used_elements(self, operand: Operand) -> float:
-        return operand.elements(self.sizes) * self._densities(tuple(self.masks_on(operand)))
+        if operand.expr not in self._used:
+            share = density(tuple(self.masks_on(operand)), self.sizes)
+            self._used[operand.expr] = operand.elements(self.sizes) * share
+        return self._used[operand.expr]
+
+    @functools.cached_property
+    def coordinates(self) -> list[list[tuple[Expr, bool, list[str]]]]:
+        """For each operand's copy: (coordinate, is an axis of the nest, the axes that move it)."""
+        return [
+            [(a, a is at, sorted(self.names(at.vars))) for a, at in operand.coordinates.items()]
+            for operand in self.operands
+        ]
+
+    @functools.cached_property
+    def copied_along(self) -> list[set[str]]:
+        """For each operand, the axes along which a block may copy its own part.
+
+        A scan along rows copies all its steps at once, so that squares are turned in registers.
+        """
+        return [
+            {a.name for a in operand.coordinates}
+            - ({TIME} if self.runs_along_time(read) else set())
+            for operand, read in zip(self.operands, self.reads, strict=True)
+        ]
+
+    @functools.cached_property
+    def features(self) -> dict[str, float]:
+        """Those that no config changes."""
+        kinds = [write.reducer.kind for write in self.nest.writes if write.reducer]
+        return {
+            "operations": self.instructions,
+            "transcendental": bool(self.transcendental),
+            "divisions": sum(e.op in ("div", "sqrt", "rsqrt") for e in walk(self.nest.values)),
+            "reads": len(self.reads),
+            "writes": len(self.writes),
+            "sums": kinds.count("sum"),
+            "other_reductions": len(kinds) - kinds.count("sum"),
+            "is_double": any(operand.expr.dtype == "float64" for operand in self.operands),
+            "is_widened": any(operand.is_widened for operand in self.operands),
+            "has_bands": bool(self.bands),
+            "conditions": len(self.condition_axes),
+            "is_stepped": bool(self.stepped),
+            "scatters": bool(self.sequential),
+        }
+
+    @functools.cached_property
+    def instructions(self) -> float:
+        return sum(self.operations.values())
 
     def runs_along_time(self, access: Access) -> bool:
         """Whether each step of a scan takes one element from every row of the tensor."""
+        if not self.stepped:
+            return False
         is_next = abs(access.strides.get(TIME, 0)) == 1 and TIME not in access.irregular
         return is_next and len(access.strides) > 1
 
@@ -194,13 +255,19 @@ class Profile:
 
         A condition on loop variables alone is kept: it becomes a loop bound, and saves work.
         """
-        key = self.tiled_axes(tiling), tuple(n for n, _ in tiling.packs)
+        if self.nest.where is TRUE:
+            return [], self._always_checked
+        key = self.tiled_axes(tiling), tuple([n for n, _ in tiling.packs])
         if key not in self._unmasked:
             packed = [self.operands[n] for n in key[1] if self.operands[n].pads_with_zero]
             conditions = build.conjuncts(self.nest.where)
-            tiled = (c for c in conditions if self.names(c.vars) & key[0])
+            tiled = (c for c in conditions if self.condition_axes[c] & key[0])
             zeros = {c: [operand.expr for operand in packed if c in operand.bounds] for c in tiled}
-            dropped = droppable(self.nest, zeros, self.sizes)
+            dropped = {
+                mask: needs
+                for mask, reads in zeros.items()
+                if (needs := self._finite_without(mask, tuple(reads))) is not None
+            }
             kept = [condition for condition in conditions if condition not in dropped]
             checked = itertools.chain(self._always_checked, *dropped.values())
             self._unmasked[key] = kept, list(dict.fromkeys(checked))

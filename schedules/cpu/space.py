@@ -14,6 +14,7 @@ from schedules.cpu.profile import Profile
 from schedules.fusion.groups import Group
 from schedules.fusion.masks.patches import is_patchy
 from schedules.fusion.scans.sweep import Sweep
+from schedules.learned import Term
 from schedules.machine import Machine
 from schedules.space import PROMISING, Space, descend
 from schedules.task import Config
@@ -24,6 +25,8 @@ _LEAST_GAIN = 0.015
 
 
 class CpuSpace(Space[CpuConfig]):
+    kind = "cpu"
+
     def __init__(
         self, group: Group, outputs: Sequence[Tensor], machine: Machine, sizes: Sizes
     ) -> None:
@@ -47,9 +50,11 @@ class CpuSpace(Space[CpuConfig]):
     @functools.cached_property
     def _default(self) -> CpuConfig:
         if len(self.profiles) == 1:
-            limit = _CLOSE * self.estimate(self._blocked_starts[0])
-            close = [s for s in self._blocked_starts[:2] if self.estimate(s) < limit]
-            return min(map(self._refined, close), key=self.estimate)
+            blocked = sorted(self._blocked_starts(_CLOSE), key=self.predicted)
+            close = [
+                s for s in blocked[:2] if self.predicted(s) < _CLOSE * self.predicted(blocked[0])
+            ]
+            return min(map(self._refined, close), key=self.predicted)
         tilings = tuple(self._starts(n, Blocking(), 1)[0] for n in range(len(self.profiles)))
         config = self._best_blocking(CpuConfig(Blocking(), tilings))
         for n in range(len(tilings)):
@@ -60,17 +65,19 @@ class CpuSpace(Space[CpuConfig]):
             config = config.with_tiling(n, min(climbed, key=self._tiling_cost(n, config.blocking)))
         return self._refined(config)
 
-    @functools.cached_property
-    def _blocked_starts(self) -> list[CpuConfig]:
+    def _blocked_starts(self, slack: float) -> Iterator[CpuConfig]:
         """Good blocks for a single nest depend on its vector axis, so each start gets its own."""
-        starts = [CpuConfig(Blocking(), (t,)) for t in self._starts(0, Blocking(), 4)]
-        return sorted(map(self._best_blocking, starts), key=self.estimate)
+        best = math.inf
+        for tiling in self._starts(0, Blocking(), 4):
+            if self._model.nest(0, tiling, Blocking()).floor / self._machine.cores < slack * best:
+                yield (config := self._best_blocking(CpuConfig(Blocking(), (tiling,))))
+                best = min(best, self._model.nest(0, config.tilings[0], config.blocking).cycles)
 
     def rivals(self) -> list[CpuConfig]:
         """The optima with another vector axis in one nest, or with other axes on the threads."""
         best, blocking = self._default, self._default.blocking
         if len(self.profiles) == 1:
-            others = list(map(self._refined, self._blocked_starts))
+            others = list(map(self._refined, self._blocked_starts(math.inf)))
         else:
             others = [
                 best.with_tiling(n, self._climb_tiling(n, start, blocking))
@@ -80,7 +87,7 @@ class CpuSpace(Space[CpuConfig]):
             ]
         seeds = moves.blocking_seeds(best, self.profiles, self._shared, self._machine.cores)
         by_axes: dict[tuple[str, ...], CpuConfig] = {}
-        for config in sorted((CpuConfig(b, best.tilings) for b in seeds), key=self.estimate):
+        for config in sorted((CpuConfig(b, best.tilings) for b in seeds), key=self.predicted):
             by_axes.setdefault(tuple(name for name, _ in config.blocking.levels), config)
         return [*others, *map(self._best_tilings, list(by_axes.values())[:3])]
 
@@ -88,7 +95,7 @@ class CpuSpace(Space[CpuConfig]):
         for step in (self._best_tilings, self._best_blocking, self._best_tilings):
             config = step(config)
         if self._model.extravagance(config) > 1:
-            config = descend(config, [self._with_fewer_copies], self.estimate, _LEAST_GAIN)
+            config = descend(config, [self._with_fewer_copies], self.predicted, _LEAST_GAIN)
         return config
 
     def _with_fewer_copies(self, config: CpuConfig) -> Iterator[CpuConfig]:
@@ -98,27 +105,39 @@ class CpuSpace(Space[CpuConfig]):
                 yield self._best_blocking(config.with_tiling(n, tiling.with_pack(operand, None)))
 
     def _tiling_cost(self, n: int, blocking: Blocking) -> Callable[[Tiling], float]:
-        return lambda tiling: self._model.nest(n, tiling, blocking)["cycles"]
+        return lambda tiling: self._model.nest(n, tiling, blocking).predicted
 
     def _starts(self, n: int, blocking: Blocking, count: int) -> list[Tiling]:
         """The best seed for each of the most promising vector axes."""
 
         def cost(tiling: Tiling) -> float:
             # Before there are blocks, cache misses say little about a tiling.
-            terms = self._model.nest(n, tiling, blocking)
-            return terms["cycles"] if blocking.levels else terms["floor"] + 0.05 * terms["cycles"]
+            nest = self._model.nest(n, tiling, blocking)
+            return nest.cycles if blocking.levels else nest.floor + 0.05 * nest.cycles
+
+        def bound(tiling: Tiling) -> float:
+            nest = self._model.nest(n, tiling, blocking)
+            return nest.bound if blocking.levels else nest.arithmetic
 
         starts: dict[str | None, Tiling] = {}
-        for seed in sorted(self._seeds[n], key=cost):
-            starts.setdefault(seed.vector, seed)
-        limit = PROMISING * min(map(cost, starts.values()))
-        return [start for start in starts.values() if cost(start) < limit][:count]
+        limit = math.inf
+        for seed in sorted(self._seeds[n], key=bound):
+            to_beat = min(limit, cost(starts[seed.vector]) if seed.vector in starts else limit)
+            if bound(seed) < to_beat and cost(seed) < to_beat:
+                starts[seed.vector], limit = seed, min(limit, PROMISING * cost(seed))
+        return [start for start in sorted(starts.values(), key=cost) if cost(start) < limit][:count]
 
     def _climb_tiling(self, n: int, start: Tiling, blocking: Blocking) -> Tiling:
-        profile = self.profiles[n]
-        neighbours = functools.partial(moves.tiling_neighbours, profile=profile, blocking=blocking)
-        start = moves.clipped(start, profile, blocking)
-        return descend(start, [neighbours], self._tiling_cost(n, blocking), _LEAST_GAIN)
+        profile, cost = self.profiles[n], self._tiling_cost(n, blocking)
+
+        def neighbours(tiling: Tiling) -> Iterator[Tiling]:
+            others, limit = (
+                moves.tiling_neighbours(tiling, profile, blocking),
+                self._model.nest(n, tiling, blocking).cycles,
+            )
+            return (t for t in others if self._model.nest(n, t, blocking).bound < limit)
+
+        return descend(moves.clipped(start, profile, blocking), [neighbours], cost, _LEAST_GAIN)
 
     def _best_tilings(self, config: CpuConfig) -> CpuConfig:
         tilings = (self._climb_tiling(n, t, config.blocking) for n, t in enumerate(config.tilings))
@@ -128,11 +147,17 @@ class CpuSpace(Space[CpuConfig]):
         context = self.profiles, self._shared, self._machine.cores
 
         def neighbours(point: CpuConfig) -> Iterable[CpuConfig]:
-            return (CpuConfig(b, point.tilings) for b in moves.blocking_neighbours(point, *context))
+            others = (
+                CpuConfig(b, point.tilings) for b in moves.blocking_neighbours(point, *context)
+            )
+            limit = self.estimate(point)
+            return (other for other in others if self._model.may_beat(other, limit))
 
-        seeds = [CpuConfig(b, config.tilings) for b in moves.blocking_seeds(config, *context)]
-        start = min([config, *seeds], key=self.estimate)
-        return descend(start, [neighbours], self.estimate, _LEAST_GAIN)
+        start = config
+        for seed in (CpuConfig(b, config.tilings) for b in moves.blocking_seeds(config, *context)):
+            if self._model.may_beat(seed, self.estimate(start)):
+                start = min(start, seed, key=self.predicted)
+        return descend(start, [neighbours], self.predicted, _LEAST_GAIN)
 
     def sample(self, rng: random.Random) -> CpuConfig:
         config = CpuConfig(Blocking(), tuple(rng.choice(seeds) for seeds in self._seeds))
@@ -168,6 +193,12 @@ class CpuSpace(Space[CpuConfig]):
 
     def features(self, point: CpuConfig) -> dict[str, float]:
         return self._model.features(point)
+
+    def terms(self, point: CpuConfig) -> list[Term]:
+        return self._model.terms(point)
+
+    def predicted(self, point: CpuConfig) -> float:
+        return self._model.predicted(point)
 
     def parse(self, config: Config) -> CpuConfig:
         parsed = CpuConfig.from_json(config)

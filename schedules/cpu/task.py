@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from adjoint.ir.expr import Tensor, const
 from schedules.backend import Backend
-from schedules.code.function import FunctionBuilder
+from schedules.code.function import FunctionBuilder, PartBuilder
 from schedules.code.statements import Allocate, Block, Require, Statement, cell
 from schedules.cpu.adoption import with_axes_apart
-from schedules.cpu.emit.compiler import build_llvm
+from schedules.cpu.emit.compiler import llvm_compiler
 from schedules.cpu.emit.emitter import CpuEmitter
 from schedules.cpu.lowering.blocks import lower_blocks
 from schedules.cpu.space import CpuSpace, UndividedSpace
@@ -69,7 +69,8 @@ BACKEND = Backend(
     breadth=lambda machine: Breadth(8 * machine.cores, 64 * machine.cores, splits_sums=True),
     task=CpuTask,
     function=lambda machine, *program: FunctionBuilder(CpuEmitter(), *program),
-    build=build_llvm,
+    compiler=llvm_compiler,
+    part=lambda *program: PartBuilder(CpuEmitter(), *program),
     reporting=_reporting,
     skips_tiles=True,
 )

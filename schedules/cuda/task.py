@@ -1,5 +1,6 @@
 """A kernel as a tunable CUDA task."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -92,7 +93,7 @@ BACKEND = Backend(
     breadth=lambda machine: Breadth(Gpu.of(machine).multiprocessors, 2**14, splits_sums=False),
     task=_task,
     function=CudaFunctionBuilder,
-    build=build_cuda,
+    compiler=lambda module, machine: functools.partial(build_cuda, module, machine),
     reporting=_reporting,
     regroup=regroup,
     fusion={"recompute": 100},  # a GPU does about that many operations while it stores a value

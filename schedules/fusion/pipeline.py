@@ -34,6 +34,7 @@ from schedules.fusion.scatter import solve_one_hot
 from schedules.fusion.siblings import merge_siblings
 from schedules.fusion.sparse_sums import sink_sparse_sums
 from schedules.fusion.stacking import stack_scatters
+from schedules.fusion.stencils import outline_shifted
 from schedules.nests.nest import Nest
 from schedules.task import Config
 from schedules.work import Sizes
@@ -103,6 +104,7 @@ def _fused(
     graph = factor_sums(stack_scatters(graph, outputs, sizes), sizes)
     largest = _largest_scratch(program, sizes)
     graph = expanded(graph, lambda stage: recompute.outline(stage, sizes, largest))
+    graph = graph if states else expanded(graph, lambda s: outline_shifted(s, sizes, largest))
     graph = fold_copies(deduplicate(graph, outputs), outputs)
 
     def improved(nest: Nest) -> Nest:

@@ -3,11 +3,9 @@
 from dataclasses import replace
 
 from adjoint.ir import build
-from adjoint.ir.expr import Expr, Tensor, walk
+from adjoint.ir.expr import HALVES, Expr, Tensor, walk
 from adjoint.ir.precision import retyped
 from adjoint.ir.stage import Stage
-
-HALVES = ("float16", "bfloat16")
 
 
 def widen(stage: Stage) -> list[Stage]:

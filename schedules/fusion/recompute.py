@@ -123,7 +123,7 @@ def share(graph: Nodes, sizes: Sizes, largest_bytes: int) -> Nodes:
             if uses[part.values] > 1 and sizes.bytes(part.outputs[0]) <= largest_bytes:
                 if part.values not in made:
                     shared.append(made.setdefault(part.values, part))
-                reads[expr] = made[part.values].outputs[0][tuple(_axes_as_read(expr))]
+                reads[expr] = made[part.values].outputs[0][tuple(axes_as_read(expr))]
         if reads and (stage := node.equation):
             node = stage.rewritten(functools.partial(build.substitute_all, replacements=reads))
         shared.append(node)
@@ -132,7 +132,7 @@ def share(graph: Nodes, sizes: Sizes, largest_bytes: int) -> Nodes:
 
 def stored(expr: Expr, name: str, outermost: Expr | None = None) -> tuple[Stage, tuple[Expr, ...]]:
     """A stage that computes `expr`, and the indices at which its tensor stands in for it."""
-    used = tuple(sorted(_axes_as_read(expr), key=lambda a: a is not outermost))
+    used = tuple(sorted(axes_as_read(expr), key=lambda a: a is not outermost))
     fresh = tuple(axis(f"i{n}", a.extent) for n, a in enumerate(used))
     tensor = Tensor(name, tuple(a.extent for a in used), expr.dtype)
     value = build.substitute(expr, dict(zip(used, fresh, strict=True)))
@@ -151,25 +151,25 @@ def outline(stage: Stage, sizes: Sizes, largest_bytes: int) -> list[Stage]:
         if expr in seen or not expr.tensors or expr.op == "load":
             continue
         seen.add(expr)
-        used = _axes_as_read(expr)
+        used = axes_as_read(expr)
         reused = points >= _WORTH_OUTLINING * sizes.points(used)
         fits = 4 * sizes.points(used) <= largest_bytes
-        if reused and fits and used and is_float(expr.dtype) and _is_costly(expr):
+        if reused and fits and used and is_float(expr.dtype) and is_costly(expr):
             hoisted[expr] = stored(expr, f"{stage.outputs[0].name}_part{len(hoisted)}")[0]
         else:
             pending += expr.args
     if not hoisted:
         return [stage]
-    reads = {expr: part.outputs[0][tuple(_axes_as_read(expr))] for expr, part in hoisted.items()}
+    reads = {expr: part.outputs[0][tuple(axes_as_read(expr))] for expr, part in hoisted.items()}
     parts = [piece for part in hoisted.values() for piece in outline(part, sizes, largest_bytes)]
     return [*parts, stage.rewritten(lambda exprs: build.substitute_all(exprs, reads))]
 
 
-def _axes_as_read(expr: Expr) -> list[Expr]:
+def axes_as_read(expr: Expr) -> list[Expr]:
     """In the order of the dimensions they index, so that equal values get equal tensors."""
     widest_first = sorted(loads([expr]), key=lambda read: -len(read.vars))
     return [part for part in walk([*widest_first, expr]) if part.is_axis]
 
 
-def _is_costly(expr: Expr) -> bool:
+def is_costly(expr: Expr) -> bool:
     return any(op_cost(part) >= _COSTLY for part in walk([expr]))

@@ -1,6 +1,7 @@
 """A load or a store as plain numbers: how it moves through memory along each axis."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 
 from adjoint.ir import build, index
 from adjoint.ir.expr import Expr, Tensor, const, numpy_dtype
@@ -27,9 +28,15 @@ class Access:
         """The axes along which the stride is only typical."""
         self.masked = frozenset(a.name for a in axes if a in build.in_bounds(expr).vars)
         """The axes along which it may leave the tensor."""
+        self.contiguous = {a for a, stride in self.strides.items() if stride == 1} - self.irregular
+        names = list(self.strides)
+        self.along: Callable[[Mapping[str, int]], tuple[int, ...]] = (
+            operator.itemgetter(*names) if names[1:] else lambda of: tuple([of[a] for a in names])
+        )
+        """Picks the numbers of the axes that move it."""
 
     def is_contiguous(self, name: str | None) -> bool:
-        return name is not None and self.strides.get(name) == 1 and name not in self.irregular
+        return name in self.contiguous
 
 
 def _typical_stride(flat: Expr, along: Expr, sizes: Sizes) -> int:

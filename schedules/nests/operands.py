@@ -4,14 +4,14 @@ import functools
 from dataclasses import dataclass
 
 from adjoint.ir import build, index
-from adjoint.ir.expr import Expr, axis
+from adjoint.ir.expr import HALVES, Expr, axis
 from schedules.nests.nest import TIME, Nest
 from schedules.work import Sizes
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A load, or a load padded with a constant, that a kernel may copy before use."""
+    """A load that a kernel may copy before use. It may be padded with a constant, and widened."""
 
     expr: Expr
     read: Expr
@@ -43,9 +43,17 @@ class Operand:
         windows = [self._window(dim) for dim in range(len(self.read.args))]
         indices = [w[0] + w[1] if w else i for w, i in zip(windows, self.read.args, strict=True)]
         read: Expr = self.read.value[tuple(indices)]
-        if self.pads_with_zero:
-            return read
-        return build.select(build.in_bounds(read), read, self.expr.args[2])
+        if not self.pads_with_zero:
+            read = build.select(build.in_bounds(read), read, self._stored.args[2])
+        return build.cast(read, self.expr.dtype)
+
+    @property
+    def is_widened(self) -> bool:
+        return self.expr.op == "cast"
+
+    @property
+    def _stored(self) -> Expr:
+        return self.expr.args[0] if self.is_widened else self.expr
 
     def _window(self, dim: int) -> tuple[Expr, Expr] | None:
         position = self.read.args[dim]
@@ -59,25 +67,31 @@ class Operand:
 
     @property
     def pads_with_zero(self) -> bool:
-        return self.expr is self.read or self.expr.args[2].equals(0)
+        return self._stored is self.read or self._stored.args[2].equals(0)
 
     def elements(self, sizes: Sizes) -> int:
         return sizes.points(self.coordinates)
 
 
-def operands_of(nest: Nest) -> list[Operand]:
+def operands_of(nest: Nest, widened: bool = False) -> list[Operand]:
+    """If `widened`, one of 16-bit floats includes its conversion to float32."""
     found: dict[Expr, Operand] = {}
     pending, seen = list(reversed(nest.values)), set()
     while pending:
         expr = pending.pop()
         if expr not in seen and expr.tensors:
             seen.add(expr)
-            read = expr if expr.op == "load" else padded_read(expr)
+            stored = expr.args[0] if widened and is_widening(expr) else expr
+            read = stored if stored.op == "load" else padded_read(stored)
             if read is None:
                 pending += reversed(expr.args)
             else:
                 found[expr] = Operand(expr, read, nest.axes)
     return list(found.values())
+
+
+def is_widening(expr: Expr) -> bool:
+    return expr.op == "cast" and expr.dtype == "float32" and expr.args[0].dtype in HALVES
 
 
 def padded_read(expr: Expr) -> Expr | None:

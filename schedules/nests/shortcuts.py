@@ -19,17 +19,19 @@ _LEAST_REUSE_TO_CHECK = 8
 
 
 def droppable(
-    nest: Nest, zeros: Mapping[Expr, Collection[Expr]], sizes: Sizes
+    nest: Nest, zeros: Mapping[Expr, Collection[Expr]], sizes: Sizes, widened: bool = False
 ) -> dict[Expr, list[Operand]]:
     """{mask: what must be finite without it}. `zeros` are the reads that vanish with each mask."""
     needs = {
-        m: _must_be_finite(nest, nest.values, reads, sizes) for m, reads in zeros.items() if reads
+        m: _must_be_finite(nest, nest.values, reads, sizes, widened)
+        for m, reads in zeros.items()
+        if reads
     }
     return {mask: operands for mask, operands in needs.items() if operands is not None}
 
 
 def _must_be_finite(
-    nest: Nest, values: Sequence[Expr], zeros: Collection[Expr], sizes: Sizes
+    nest: Nest, values: Sequence[Expr], zeros: Collection[Expr], sizes: Sizes, widened: bool
 ) -> list[Operand] | None:
     """The operands that have to be finite for `values` to vanish wherever `zeros` do.
 
@@ -38,7 +40,7 @@ def _must_be_finite(
     if any(write.reducer is None or write.reducer.kind != "sum" for write in nest.writes):
         return None
     cofactors = [_cofactors(value, zeros) for value in values]
-    known = {operand.expr: operand for operand in operands_of(nest)}
+    known = {operand.expr: operand for operand in operands_of(nest, widened)}
     others = dict.fromkeys(factor for factors in cofactors for factor in factors or ())
     if None in cofactors or not others.keys() <= known.keys() or (others and len(nest.writes) > 1):
         return None
@@ -69,13 +71,15 @@ def _cofactors(value: Expr, zeros: Collection[Expr], depth: int = 8) -> list[Exp
     return None
 
 
-def without_zero_guard(nest: Nest, sizes: Sizes) -> tuple[Nest, list[Operand]]:
+def without_zero_guard(
+    nest: Nest, sizes: Sizes, widened: bool = False
+) -> tuple[Nest, list[Operand]]:
     """sum(0 if g == 0 else g * x)  ->  sum(g * x), which is the same if the listed x are finite."""
     match nest.values:
         case (Expr("select", (Expr("eq", (g, zero)), nothing, value)),):
             if zero is nothing is const(0, value.dtype):
                 bare = replace(nest, writes=(replace(nest.writes[0], values=(value,)),))
-                checked = _must_be_finite(bare, [value], [g], sizes)
+                checked = _must_be_finite(bare, [value], [g], sizes, widened)
                 if checked is not None:
                     return bare, checked
     return nest, []

@@ -147,3 +147,11 @@ def test_no_call_to_the_c_library(name, dtype):
     assert not any(
         f"@{prefix}{f}" in code for prefix in ("", "llvm.") for f in ("exp", "log", name)
     )
+
+
+@in_both_types
+@pytest.mark.parametrize("exponent", [-2.5, -2.0, -1.75, -0.5, 0.25, 1.5, 1.75])
+def test_a_constant_power_within_four_ulp_everywhere(exponent, dtype):
+    x = arguments(dtype)
+    result = elementwise(lambda a: te.power(a, tirx.const(exponent, dtype)), x)
+    assert worst_ulps(result, exactly("pow", x, np.array(exponent, dtype))) <= 4

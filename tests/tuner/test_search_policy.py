@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from tuning_helpers import distance_step, trials_in
 
 import tuner
-from schedules import Machine, Program
+from schedules import Machine, Program, learned
+from schedules.learned import Term
 from schedules.task import ConfigError
 from tuner.log.history import History
-from tuner.search import learned_model
+from tuner.search import boosting
 from tuner.search.allocation import Strategy
 from tuner.search.evolution import KernelSearch
-from tuner.search.learned_model import Candidate, CostModel
+from tuner.search.learned_model import CostModel
 from tuner.search.train_model import logged_groups
 from tuner.workers import timing
 
@@ -40,7 +41,7 @@ class Valley:
     def mutate(self, config, rng):
         return config | {rng.choice("abcd"): rng.randrange(self.width)}
 
-    def estimate(self, config):
+    def predicted(self, config):
         if config.keys() != set("abcd"):
             raise ConfigError
         return 1 + 0.1 * abs(config["a"] - 7)
@@ -50,7 +51,7 @@ class Valley:
 
     def seconds(self, config):
         return (
-            self.estimate(config)
+            self.predicted(config)
             * (1 + 0.1 * abs(config["b"] - 3))
             * (1 + 0.1 * abs(config["c"] - 9))
         )
@@ -118,17 +119,30 @@ def test_losers_are_timed_briefly(seconds, most):
 
 
 def test_a_model_is_retrained_from_a_log_alone(tuned, tmp_path, monkeypatch):
-    monkeypatch.setattr(learned_model, "MODELS", tmp_path)
-    assert tuner.train_model(tuned[1]) == 8
-    assert [path.name for path in tmp_path.iterdir()] == ["cpu.ubj"]
-    ((_, group),) = logged_groups(tuned[1], "cpu")
-    assert all(map(math.isfinite, CostModel.for_kind("cpu").predict([c for c, _ in group])))
-    learned_model._shipped_model.cache_clear()
+    monkeypatch.setattr(learned, "MODELS", tmp_path)
+    try:
+        assert tuner.train_model(tuned[1]) == 8
+        assert [path.name for path in tmp_path.iterdir()] == ["cpu.json"]
+        ((_, group),) = logged_groups(tuned[1], "cpu")
+        assert all(math.isfinite(candidate.predicted) for candidate, _ in group)
+    finally:
+        learned.trees_for.cache_clear()
+
+
+def test_the_trees_learn_each_nests_factor_from_whole_kernels():
+    rng = random.Random(0)
+
+    def trial():
+        terms = [Term(rng.uniform(0.2, 1), {"x": rng.choice([0.1, 0.3])}) for _ in range(3)]
+        return terms, sum(term.seconds * (2 if term.features["x"] > 0.2 else 1) for term in terms)
+
+    trees = boosting.train([[trial() for _ in range(10)] for _ in range(40)])
+    assert trees.factor({"x": 0.3}) / trees.factor({"x": 0.1}) == pytest.approx(2, rel=0.03)
 
 
 def test_the_shipped_model_ranks_by_todays_features(tuned):
     ((task, _),) = logged_groups(tuned[1], "cpu")
     rng = random.Random(0)
-    candidates = [Candidate.of(task, task.sample(rng)) for _ in range(50)]
-    corrections = CostModel.for_kind("cpu").predict(candidates) - CostModel().predict(candidates)
-    assert corrections.std() > 0.01
+    configs = [task.sample(rng) for _ in range(50)]
+    assert set(learned.trees_for("cpu").features) == set(task.terms(configs[0])[0].features)
+    assert statistics.stdev(task.predicted(c) / task.estimate(c) for c in configs) > 0.01

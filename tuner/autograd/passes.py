@@ -11,7 +11,7 @@ from tvm import te
 
 import adjoint
 from adjoint.ir.build import cast
-from adjoint.ir.expr import is_float, numpy_dtype, size
+from adjoint.ir.expr import HALVES, is_float, size
 from adjoint.ir.stage import Node
 from adjoint.ir.tvm.from_te import Importer
 from adjoint.ir.tvm.walks import TensorKey, producers_first, sources_of, tensor_key
@@ -65,11 +65,14 @@ class Pass:
 
         The list says where each output then is, among the arguments followed by the new outputs.
         """
-        known = {(tensor_key(x), str(x.dtype)): n for n, x in enumerate(self.arguments)}
+        importer = Importer(anonymous=True)
+        known: dict[object, int] = {
+            (importer.tensor(x), str(x.dtype)): n for n, x in enumerate(self.arguments)
+        }
         outputs: list[te.Tensor] = []
         places = []
         for tensor in self.outputs:
-            if (key := (tensor_key(_original(tensor)), str(tensor.dtype))) not in known:
+            if (key := (_definition(tensor, importer), str(tensor.dtype))) not in known:
                 known[key] = len(self.arguments) + len(outputs)
                 outputs.append(tensor)
             places.append(known[key])
@@ -136,21 +139,21 @@ class _Costs:
         return self._sizes.points(stage.axes + stage.reduce_axes) * each
 
 
-def _original(tensor: te.Tensor) -> te.Tensor:
-    """What `tensor` is a copy of, maybe by way of wider floats."""
-    importer, width = Importer(), numpy_dtype(str(tensor.dtype)).itemsize
-    while isinstance(tensor.op, te.ComputeOp) and len(sources := sources_of(tensor.op)) == 1:
-        (stage,), source = importer.stages(tensor.op), importer.tensor(sources[0])
-        result = importer.tensor(tensor)
-        if source.shape != result.shape or not is_float(source.dtype) or not stage.equation:
+def _definition(tensor: te.Tensor, importer: Importer) -> object:
+    """The equation or the argument that `tensor` is a copy of, maybe by way of wider floats."""
+    dtype = str(tensor.dtype)
+    while isinstance(tensor.op, te.ComputeOp) and tensor.op.num_outputs == 1:
+        if not (stage := importer.stages(tensor.op)[-1].equation):
             break
-        copy = cast(copy_of(source, result).values[0], result.dtype)
-        is_exact = source.dtype == result.dtype or numpy_dtype(source.dtype).itemsize != width
-        is_plain = stage.equation.values == (copy,) and not stage.equation.reducer
-        if not is_plain or not is_exact or numpy_dtype(result.dtype).itemsize < width:
-            break
+        (result,), sources = stage.outputs, sources_of(tensor.op)
+        source = importer.tensor(sources[0]) if len(sources) == 1 else None
+        is_lossless = source and source.dtype in (dtype, "float32" if dtype in HALVES else dtype)
+        if not source or not is_lossless or stage.reducer or source.shape != result.shape:
+            return replace(stage, outputs=())
+        if stage.values != (cast(copy_of(source, result).values[0], result.dtype),):
+            return replace(stage, outputs=())
         tensor = sources[0]
-    return tensor
+    return importer.tensor(tensor)
 
 
 def float_positions(tensors: Sequence[te.Tensor]) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ MAX_ENTRIES = 4096
 
 
 def _sources(folder: Path) -> list[Path]:
-    return sorted(folder.rglob("*.py"))
+    return sorted([*folder.rglob("*.py"), *folder.rglob("*.json")])
 
 
 def _fingerprint() -> str:

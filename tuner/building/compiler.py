@@ -1,7 +1,9 @@
 """From a program and a choice of configs to a kernel, through the disk cache."""
 
+import contextlib
+import gc
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -10,6 +12,7 @@ import tvm
 from schedules import Machine, Plan, Program, build
 from schedules.fingerprint import fingerprint
 from schedules.fusion.excess import costly_stages
+from schedules.parts import build_in_parts
 from schedules.task import ConfigError, Task
 from schedules.work import Sizes
 from tuner.building import cache
@@ -111,12 +114,16 @@ def sizes_of(program: Program, sizes: Mapping[str, int]) -> SizeValues:
 
 def resolve(program: Program, machine: Machine, choice: Choice) -> tuple[Plan, list[Origin]]:
     """The plan and each kernel's config, with defaults in place of what no longer applies."""
-    try:
-        plan = plan_for(program, machine, choice.sizes, choice.fusion)
-    except ConfigError:
-        plan = plan_for(program, machine, choice.sizes, None)
+    plan = _plan(program, machine, choice)
     tasks = {task.key: task for task in plan.tasks}
     return plan, [_origin(task, choice.configs.get(key)) for key, task in tasks.items()]
+
+
+def _plan(program: Program, machine: Machine, choice: Choice) -> Plan:
+    try:
+        return plan_for(program, machine, choice.sizes, choice.fusion)
+    except ConfigError:
+        return plan_for(program, machine, choice.sizes, None)
 
 
 def _origin(task: Task, config: Config | None) -> Origin:
@@ -160,9 +167,33 @@ def binary_for(
     return binary, origins, module
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Building makes millions of objects, which Python would keep searching for garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def _built(
     program: Program, machine: Machine, choice: Choice, symbol: str
 ) -> tuple[Any, list[Origin]]:
-    plan, origins = resolve(program, machine, choice)
-    function = plan.schedule(configs_of(origins)).mod["main"].with_attr("global_symbol", symbol)
-    return build(tvm.IRModule({symbol: function}), machine), origins
+    plan, origins = _plan(program, machine, choice), dict[str, Origin]()
+
+    def config_of(task: Task) -> Config:
+        if task.key not in origins:
+            origins[task.key] = _origin(task, choice.configs.get(task.key))
+        return origins[task.key].config
+
+    if symbol == "main":
+        module = build_in_parts(plan, config_of)
+    else:  # it is meant for another's linker, which takes one module
+        body = plan.lower_with(lambda task: task.lower(config_of(task)))
+        function = plan.function(body).schedule().mod["main"].with_attr("global_symbol", symbol)
+        module = build(tvm.IRModule({symbol: function}), machine)
+    return module, [origins[key] for key in dict.fromkeys(task.key for task in plan.tasks)]

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tuner.host import scratch, threads
-from tuner.host.loading import ALLOCATE, FREE, LAUNCH, Hooks, load_ir, uses
+from tuner.host.linking import linked
+from tuner.host.loading import ALLOCATE, FREE, LAUNCH, Hooks, uses
 
 Launcher = Callable[[], int]
 """Gives the address of a TVMBackendParallelLaunch that is ready for use."""
@@ -24,6 +25,6 @@ def hooks_for(source: str, launcher: Launcher = own_threads) -> Hooks:
 
 
 def hooked(module: Any, source: str, launcher: Launcher = own_threads) -> Any:
-    """`module`, or a copy with hooks. That holds addresses, so it must not be saved."""
+    """`module`, or a linked copy with hooks. That holds addresses, so it must not be saved."""
     hooks = hooks_for(source, launcher)
-    return load_ir(source, hooks) if hooks else module
+    return linked(source, hooks) if hooks or module.imports else module

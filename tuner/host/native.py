@@ -13,12 +13,11 @@ from tvm.script.ir_builder import tirx as T
 
 from adjoint.ir.tvm import private
 from schedules.code.buffers import allocation, declare_buffer
+from schedules.code.function import C_SIGNATURE
 from tuner.host.loading import load_ir, rewritten
 
 Value = Any
 """A TIR expression. Pointers are int64, as both travel in the same registers."""
-
-_C_SIGNATURE = 2  # any calling convention but the default keeps it
 
 
 def address_of(body: Callable[..., Value | None], *parameters: str) -> int:
@@ -32,7 +31,7 @@ def address_of(body: Callable[..., Value | None], *parameters: str) -> int:
             call("give", result)
     function = tirx.PrimFunc(variables, builder.get().body, ir.PrimType("int32"))
     functions = {
-        "native": function.with_attr("calling_conv", _C_SIGNATURE),
+        "native": function.with_attr("calling_conv", C_SIGNATURE),
         "locate": tirx.PrimFunc([], tirx.Return(tirx.call_extern("int64", "address_of_native"))),
     }
     module = tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in functions.items()})

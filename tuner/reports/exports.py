@@ -107,18 +107,20 @@ def _winners(
 
 def _write_code(records: Sequence[Record], folder: Path, format: str) -> None:
     from tuner.building.compiler import configs_of, kernel_for, resolve
+    from tuner.host.linking import modules_in
 
     for number, (program, machine, choice, _) in enumerate(_winners(records)):
-        if format == "source":
-            text, suffix = (
-                kernel_for(program, machine, choice).source(),
-                "cu" if machine.kind == "cuda" else "ll",
-            )
-        else:
+        if format != "source":
             plan, origins = resolve(program, machine, choice)
-            text, suffix = plan.schedule(configs_of(origins)).mod.script(), "py"
-        with replacing(folder / f"{number}-{program.key[:12]}.{suffix}") as draft:
-            draft.write_text(text, encoding="utf-8")
+            texts = {".py": plan.schedule(configs_of(origins)).mod.script()}
+        elif machine.kind == "cuda":
+            texts = {".cu": kernel_for(program, machine, choice).source()}
+        else:
+            modules = modules_in(kernel_for(program, machine, choice).source())
+            texts = {f"-{n}.ll" if n else ".ll": text for n, text in enumerate(modules)}
+        for ending, text in texts.items():
+            with replacing(folder / f"{number}-{program.key[:12]}{ending}") as draft:
+                draft.write_text(text, encoding="utf-8")
 
 
 def _write_database(records: Sequence[Record], folder: Path) -> None:

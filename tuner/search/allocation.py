@@ -29,7 +29,7 @@ class Strategy:
     ) -> None:
         self._program, self._machine, self._sizes, self._history = program, machine, sizes, history
         self._seed, self._explore = seed, explore
-        self._model = CostModel.for_kind(machine.kind)
+        self._model = CostModel()
         self._winners = [
             best[0] for trials in history.trials.values() if (best := ranking(trials))
         ][-256:]

@@ -38,7 +38,7 @@ class KernelSearch:
         self._first = deque([task.default()])
         self._duplicates = 0
         self._dry = False
-        self.estimate = task.estimate(task.default())
+        self.estimate = task.predicted(task.default())
 
     @functools.cached_property
     def _rivals(self) -> deque[Config]:

@@ -23,7 +23,7 @@ from tuner.log.history import Choice
 from tuner.log.records import Config, Failure, canonical
 from tuner.runtime import hardware
 from tuner.runtime.arrays import NUMPY
-from tuner.runtime.binary import Binary
+from tuner.runtime.binary import Binary, is_for_gpu, source_of
 from tuner.runtime.signature import Signature, value_of
 from tuner.workers import locks, timing
 from tuner.workers.messages import (
@@ -118,7 +118,7 @@ class Bench:
 
     def _ready(self, module: Any) -> Any:
         """As a `Kernel` would run it, with the machine code that is made on first use."""
-        module = module if module.imports else hooked(module, module.inspect_source("ll"))
+        module = module if is_for_gpu(module) else hooked(module, source_of(module))
         module["main"]
         return module
 

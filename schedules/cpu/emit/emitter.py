@@ -1,6 +1,7 @@
 """Vector memory access and library calls on a CPU."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import tirx
@@ -23,6 +24,7 @@ from schedules.code.values import (
 )
 from schedules.cpu.emit import vector_math
 from schedules.cpu.emit.lanes import by_lane, live_lanes, split_mask, stride_of, strided_runs
+from schedules.cpu.emit.registers import Registers
 from schedules.nests.nest import element_count
 
 LONGEST_SHUFFLED_STRIDE = 4
@@ -30,25 +32,44 @@ SHORTEST_TRANSPOSED_RUN = 3
 
 
 class CpuEmitter(ValueEmitter):
+    shares_bases = True
+
     def __init__(self) -> None:
         super().__init__()
         self._held: set[Any] = set()
+        self._registers, self._is_assigning = Registers(), False
 
-    def preamble(self) -> list[Any]:
+    def framed(self, body: Callable[[], Any]) -> list[Any]:
         """LLVM aligns spilled vectors only in a function that has a frame pointer, so ask for it.
 
         Otherwise some cross a cache line or a page, which can make a kernel four times as slow.
         """
+        outer, self._registers = self._registers, Registers()
+        emitted, own, self._registers = body(), self._registers, outer
         frame = tirx.call_llvm_intrin("handle", "llvm.frameaddress", tirx.IntImm("int32", 0))
-        return [tirx.Evaluate(prefetch(frame))]
+        return [*own.allocations, tirx.Evaluate(prefetch(frame)), emitted]
+
+    def assign(self, pairs: Sequence[tuple[Expr, Expr]]) -> None:
+        self._is_assigning = True
+        super().assign(pairs)
+        self._is_assigning = False
+        self._registers.free_all()
 
     def bind(self, value: Any) -> Any:
-        if str(value.ty).startswith("bool"):
+        if (dtype := str(value.ty)).startswith("bool"):
             return is_true(self.bind(convert(value, "int8")))
         if isinstance(value, tirx.Var | tirx.IntImm) or value in self._held:
             return value
-        self._held.add(held := self.in_register(value))
+        if self._is_assigning:
+            store, held = self._registers.holding(value, dtype)
+            self.statements.append(store)
+        else:  # such as a loop's start, which may be read inside the loop
+            held = self.in_register(value)
+        self._held.add(held)
         return held
+
+    def is_free_to_read(self, cell: Expr) -> bool:
+        return self._register_lanes(cell) > 1
 
     def condition(self, expr: Expr) -> Any:
         return self.bind(self.value(expr))
@@ -58,18 +79,16 @@ class CpuEmitter(ValueEmitter):
         return super().expand(expr) if expanded is None else expanded
 
     def operation(self, expr: Expr, args: list[Any]) -> Any:
-        if expr.op.startswith(vector_math.PATCHED):
-            rare, fast, *operands = map(self.bind, args)
-            exact = self._library_call(expr.op.removeprefix(vector_math.PATCHED), operands)
-            return self.bind(
-                tirx.if_then_else(_seldom(_any(rare)), tirx.Select(rare, exact, fast), fast)
-            )
+        if expr.op == vector_math.RARELY:
+            needed, usual = self.bind(broadcast(args[0], lanes_of(args[2]))), self.bind(args[2])
+            mended = tirx.Select(needed, args[1], usual)
+            return self.bind(tirx.if_then_else(_seldom(_any(needed)), mended, usual))
         if expr.op == vector_math.FUSED:
             return tirx.call_llvm_pure_intrin(str(args[0].ty), "llvm.fma", *args)
         if expr.op == "any_lane":
             return _any(args[0])
-        if expr.op in vector_math.LIBRARY:
-            return self._library_call(expr.op, list(map(self.bind, args)))
+        if (name := expr.op.removeprefix(vector_math.LIBM)) in vector_math.LIBRARY:
+            return self._library_call(name, list(map(self.bind, args)))
         if expr.op == "foreign" and args and lanes_of(args[0]) > 1:
             args = list(map(self.bind, args))
             return _join([super(CpuEmitter, self).operation(expr, row) for row in _scalars(args)])
@@ -108,7 +127,7 @@ class CpuEmitter(ValueEmitter):
         return tirx.BufferStore(buffer, value, indices)
 
     def _register_lanes(self, cell: Expr) -> int:
-        return int(self.buffers[cell.value].dtype.lanes)
+        return _lanes_held(self.buffers[cell.value])
 
     def load(self, cell: Expr) -> Any:
         lane = lane_of(cell)
@@ -131,9 +150,13 @@ class CpuEmitter(ValueEmitter):
         if stride == 1 and varying is not TRUE:
             mask = self.bind(self.value(cell.args[1]))
             buffer, indices = self._span(cell, start, lanes)
-            return tirx.Select(
-                mask, tirx.op.masked_load(str(zero.ty), buffer, *indices, mask), zero
-            )
+            value = tirx.op.masked_load(str(zero.ty), buffer, *indices, mask)
+            if numpy_dtype(cell.dtype).itemsize < 4:  # most CPUs would load these lane by lane
+                inside = (start >= 0) & (start + lanes <= element_count(cell.value.shape))
+                value = tirx.if_then_else(
+                    self.condition(inside), self._read(cell, start, lanes), value
+                )
+            return tirx.Select(mask, value, zero)
         if varying is not TRUE or stride is None or abs(stride) > LONGEST_SHUFFLED_STRIDE:
             return _join([self.load(single) for single in by_lane(cell, lane)])
         # Whole vectors that span the elements, the last one moved back to end on them.
@@ -245,6 +268,11 @@ class CpuEmitter(ValueEmitter):
                 rows[n + block] = self.bind(tirx.Shuffle(pair, [pick + block for pick in low]))
             block //= 2
         return rows
+
+
+@functools.lru_cache(maxsize=256)
+def _lanes_held(buffer: Any) -> int:
+    return int(buffer.dtype.lanes)
 
 
 def _any(lanes: Any) -> Any:

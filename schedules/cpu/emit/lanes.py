@@ -22,6 +22,7 @@ class LaneRun:
     uniform: Expr  # the part of their mask that is the same on all lanes
 
 
+@functools.lru_cache(maxsize=4096)
 def stride_of(access: Expr, lane: Expr) -> tuple[int | None, Expr]:
     """The step from lane to lane, if it is constant and not zero, and the first offset."""
     stride = index.coefficient(access.args[0], lane) or None

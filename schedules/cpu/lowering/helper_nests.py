@@ -9,7 +9,6 @@ from schedules.cpu.config import Blocking, Tiling
 from schedules.cpu.placement import Placement
 from schedules.cpu.profile import Masking, Profile
 from schedules.nests.nest import TIME, Nest, Write
-from schedules.nests.operands import Operand
 from schedules.nests.partials import collection, partials_of, stores
 from schedules.nests.timing import Timing
 from schedules.work import Sizes
@@ -67,11 +66,10 @@ class StepBuilder:
         placement, self._timing = Placement(profile, tiling, self._blocking, fresh), timing
         earlier = len(self.steps.before[-1])
         conditions, finite = profile.unmasked(tiling)
-        packed = {
-            profile.operands[n].expr: self._pack(profile.operands[n], pack, placement)
-            for n, pack in tiling.packs
-        }
-        checks = tuple(self._check(operand, placement) for operand in finite)
+        packed = {profile.operands[n].expr: self._pack(n, placement) for n, _ in tiling.packs}
+        checks = tuple(
+            self._check(profile.operands.index(operand), placement) for operand in finite
+        )
         finishing: list[Step] = []
         writes = [self._prepare(n, placement, finishing) for n in range(len(profile.nest.writes))]
         writes = [self._keep_together(write, placement, needed, finishing) for write in writes]
@@ -134,35 +132,38 @@ class StepBuilder:
         finishing.insert(0, Step(Nest(axes, (replace(collect, resumes=write.resumes),))))
         return replace(write, tensors=partials, index=(along // size, *kept))
 
-    def _helper(self, write: Write, operand: Operand, placement: Placement) -> None:
-        """A pass over the elements of an operand that are used."""
-        depth, masks = placement.copy_depth(operand), placement.profile.masks_on(operand)
+    def _helper(self, write: Write, n: int, placement: Placement) -> None:
+        """A pass over the elements of operand `n` that are used."""
+        operand = placement.profile.operands[n]
+        depth, masks = placement.copy_depth(n), placement.profile.masks_on(operand)
         nest = Nest(tuple(operand.coordinates), (write,), build.all_of(masks))
         masking = Masking.NONE if not masks else Masking.TILES if write.reducer else Masking.PATCHY
         self.steps.scratch.update(dict.fromkeys(nest.outputs, depth))
         self.steps.before[depth].append(Step(nest, masking=masking))
 
-    def _pack(self, operand: Operand, pack: str, placement: Placement) -> Expr:
+    def _pack(self, n: int, placement: Placement) -> Expr:
+        operand = placement.profile.operands[n]
         layout = [
             (a % step, const(step)) if within else (a // step, (a.extent + (step - 1)) // step)
-            for a, step, within in placement.dimensions(operand, pack)
+            for a, step, within in placement.dimensions(n)
         ]
         positions = tuple(position for position, _ in layout)
-        depth = placement.copy_depth(operand)
+        depth = placement.copy_depth(n)
         masks = frozenset(placement.profile.masks_on(operand))
         key = operand.copied, positions, masks, depth == self._innermost and self._timing
         if key not in self._packs:
             tensor = Tensor("pack", tuple(extent for _, extent in layout), operand.expr.dtype)
-            self._helper(Write((tensor,), positions, (operand.copied,)), operand, placement)
+            self._helper(Write((tensor,), positions, (operand.copied,)), n, placement)
             self._packs[key] = tensor
         return self._packs[key][tuple(build.substitute_all(positions, operand.coordinates))]
 
-    def _check(self, operand: Operand, placement: Placement) -> Tensor:
+    def _check(self, n: int, placement: Placement) -> Tensor:
         """The sum of x * 0, which is NaN exactly if some x is not finite."""
+        operand = placement.profile.operands[n]
         dtype = operand.expr.dtype
         flag = Tensor("finite", (), dtype)
         total = Write((flag,), (), (operand.copied * 0,), reducers.simple("sum", dtype))
-        self._helper(total, operand, placement)
+        self._helper(total, n, placement)
         return flag
 
     def _turned(self, write: Write, placement: Placement) -> Write:

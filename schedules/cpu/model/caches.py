@@ -3,9 +3,8 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from adjoint.ir.expr import numpy_dtype
 from schedules.cpu.placement import Placement
 from schedules.nests.access import Access
 
@@ -13,8 +12,7 @@ LINE = 64
 _WAY = 4096
 
 
-@dataclass(frozen=True)
-class Footprint:
+class Footprint(NamedTuple):
     bytes: float
     runs: float  # contiguous pieces; a prefetcher has to find each one anew
     crowding: float  # how much more cache it takes because its rows share sets
@@ -22,12 +20,12 @@ class Footprint:
 
 def footprint(access: Access, ranges: Mapping[str, int], dense: bool = False) -> Footprint:
     """What `access` touches while each axis covers its range. A `dense` layout has no gaps."""
-    return _footprint(access, tuple(map(ranges.__getitem__, access.strides)), dense)
+    return _footprint(access, access.along(ranges), dense)
 
 
 @functools.lru_cache(maxsize=2**14)
 def _footprint(access: Access, ranges: tuple[int, ...], dense: bool) -> Footprint:
-    itemsize = numpy_dtype(access.tensor.dtype).itemsize
+    itemsize = access.itemsize
     levels = [[1, 1]]  # stride and span: the first is contiguous, the others are rows of it
     for stride, extent in sorted(zip(map(abs, access.strides.values()), ranges, strict=True)):
         if extent > 1:
@@ -47,7 +45,7 @@ def _footprint(access: Access, ranges: tuple[int, ...], dense: bool) -> Footprin
 
 class MemoryModel:
     def __init__(self, placement: Placement) -> None:
-        profile, packs = placement.profile, dict(placement.tiling.packs)
+        profile, packs = placement.profile, placement.packs
         self.accesses = [*profile.reads, *profile.writes]
         self.dense = dense = [packs.get(n) == "panel" for n in range(len(profile.reads))]
         dense += [
@@ -57,49 +55,39 @@ class MemoryModel:
         ]
         # Scratch rows are padded, so they do not crowd.
         spread = [a.tensor in placement.fresh or n in packs for n, a in enumerate(self.accesses)]
-        ranges = {a: min(step, placement.extents[a]) for a, step in placement.steps.items()}
-        self._footprints = [
-            [footprint(a, ranges, d) for a, d in zip(self.accesses, dense, strict=True)]
-        ]
-        self._trips = []
+        extents, pairs = placement.extents, list(zip(self.accesses, dense, strict=True))
+        ranges = {a: min(step, extents[a]) for a, step in placement.steps.items()}
+        level = [footprint(a, ranges, d) for a, d in pairs]
+        self._footprints, self._trips = [level], []
         for name in reversed(placement.loops):
-            step, ranges[name] = ranges[name], placement.extents[name]
-            ranges[name] = max(profile.narrowed(ranges)[name], step)
+            step, ranges[name], swept, moved = ranges[name], extents[name], ranges, {name}
+            if profile.bands:
+                ranges[name] = max(profile.narrowed(ranges)[name], step)
             self._trips.append(ranges[name] / step)
-            # A band that moves with this loop sweeps further along its other axes.
-            moved = {name}.union(*(b.slopes for b in profile.bands if name in b.slopes))
-            looped = {
-                a: placement.extents[a] for a in moved if a in placement.loops[-len(self._trips) :]
-            }
-            swept = profile.narrowed(ranges | looped)
-            ranges |= {a: swept[a] for a in looped}
-            inner = zip(self.accesses, dense, self._footprints[-1], strict=True)
-            self._footprints.append(
-                [footprint(a, swept, d) if moved & a.strides.keys() else f for a, d, f in inner]
-            )
-        self._occupied = [
-            sum(f.bytes * (1 if s else f.crowding) for f, s in zip(level, spread, strict=True))
-            for level in self._footprints
-        ]
+            if profile.bands:  # one that moves with this loop sweeps further along its other axes
+                moved.update(*(band.slopes for band in profile.bands if name in band.slopes))
+                looped = {a: extents[a] for a in moved if a in placement.loops[-len(self._trips) :]}
+                swept = profile.narrowed(ranges | looped)
+                ranges |= {a: swept[a] for a in looped}
+            level = level.copy()
+            for k, (access, is_dense) in enumerate(pairs):
+                if not moved.isdisjoint(access.strides):
+                    level[k] = _footprint(access, access.along(swept), is_dense)
+            self._footprints.append(level)
+        self._spread = spread
         self.whole = self._footprints[-1]
         self._open_rows = [
             block
             for n, (read, block) in enumerate(zip(profile.reads, self.whole, strict=False))
-            if n not in packs and profile.runs_along_time(read)
+            if profile.stepped and n not in packs and profile.runs_along_time(read)
         ]
         # The rows that each access has open at once, each a stream for the prefetcher to follow.
         inward = placement.loops[::-1]
-        self.streams = [
-            next(
-                (
-                    self._footprints[n][k].runs
-                    for n, a in enumerate(inward)
-                    if access.is_contiguous(a)
-                ),
-                1,
-            )
-            for k, access in enumerate(self.accesses)
-        ]
+        self.streams = [1.0] * len(pairs)
+        for n, name in reversed(list(enumerate(inward))):
+            for k, access in enumerate(self.accesses):
+                if name in access.contiguous:
+                    self.streams[k] = self._footprints[n][k].runs
 
     def lost_between_steps(self, capacity: int) -> float:
         """The lines that a scan along rows fetches again at each step."""
@@ -112,11 +100,13 @@ class MemoryModel:
         times = 1.0
         for n in reversed(range(len(self._trips))):
             # A loop reuses data only if one of its steps fits; near the limit, partly.
-            missed = min(max(self._occupied[n] / capacity - 0.6, 0) / 0.6, 1)
-            if not missed:
+            level, trips, occupied = self._footprints[n], self._trips[n], 0.0
+            for part, is_spread in zip(level, self._spread, strict=True):
+                occupied += part.bytes if is_spread else part.bytes * part.crowding
+            if (missed := min(occupied / capacity / 0.6 - 1, 1)) <= 0:
                 break
-            for inner, outer in zip(self._footprints[n], self._footprints[n + 1], strict=True):
-                total_bytes += times * missed * max(inner.bytes * self._trips[n] - outer.bytes, 0)
-                total_runs += times * missed * max(inner.runs * self._trips[n] - outer.runs, 0)
-            times *= self._trips[n]
+            for inner, outer in zip(level, self._footprints[n + 1], strict=True):
+                total_bytes += times * missed * max(inner.bytes * trips - outer.bytes, 0)
+                total_runs += times * missed * max(inner.runs * trips - outer.runs, 0)
+            times *= trips
         return total_bytes, total_runs

@@ -27,6 +27,7 @@ class Constants:
     result_in_place: float = 0.15
     result_staged: float = 0.8
     result_shared: float = 1.5
+    widening: float = 2.0  # instructions for a vector of 16-bit floats
     # Rates, for each cycle
     issue_width: float = 4.5  # instructions
     l2_bytes: float = 24.0

@@ -13,7 +13,7 @@ from schedules.cpu.profile import Masking
 from schedules.nests.access import Access
 
 
-@dataclass
+@dataclass(slots=True)
 class Ports:
     """Instructions by the unit that runs them."""
 
@@ -21,6 +21,8 @@ class Ports:
     loads: float = 0.0
     stores: float = 0.0
     waiting: float = 0.0  # cycles
+    awkward: float = 0.0  # of the arithmetic, what only moves lanes
+    masked: float = 0.0  # accesses
 
     def add(self, times: float, arithmetic: float = 0, loads: float = 0, stores: float = 0) -> None:
         self.arithmetic += times * arithmetic
@@ -38,8 +40,12 @@ class CoreModel:
         self._placement, self._profile = placement, placement.profile
         self._vector, self._lanes = placement.tiling.vector, placement.lanes
         self._loops, self._along_vector = placement.loops, placement.tiling.along_vector
-        self.counts, trips = {}, {}
-        for name, extent in placement.extents.items():
+        self.counts, trips = (
+            dict.fromkeys(placement.extents, 1),
+            dict[str, float](placement.extents),
+        )
+        for name in (name for name, step in placement.steps.items() if step > 1):
+            extent = placement.extents[name]
             unit = self._lanes if name == self._vector else 1
             points = -(-extent // unit)
             self.counts[name] = count = min(placement.steps[name] // unit, points)
@@ -49,7 +55,7 @@ class CoreModel:
         for name in self._loops:
             self._runs.append(self._runs[-1] * trips[name])
         self._searches = self._skip_masked_tiles() if self._profile.bands else 0.0
-        self._depths = {name: n + 1 for n, name in enumerate(self._loops)}
+        self._unrolled = [(name, count) for name, count in self.counts.items() if count > 1]
         self.ports = [Ports() for _ in self._runs]
         self.points = math.prod(self.counts.values())
 
@@ -67,6 +73,7 @@ class CoreModel:
         self.instructions = sum(p.arithmetic + p.loads + p.stores for p in self.ports)
         self._available = registers
         self.innermost_trips = trips[self._loops[-1]] if self._loops else 1.0
+        self.cycles = self._cycles()
 
     def _skip_masked_tiles(self) -> float:
         """Leaves the runs that a mask allows, and gives the cycles spent in finding them."""
@@ -90,7 +97,7 @@ class CoreModel:
         self._on_edges = max(band.on_edges(box) for band in profile.bands)
         return cycles
 
-    def cycles(self) -> float:
+    def _cycles(self) -> float:
         times = [ports.cycles() for ports in self.ports]
         # One spilled accumulator tends to drag others with it.
         times[-1] = max(times[-1], self.latency) * (1 + FITTED.spill * min(self.spilled, 3))
@@ -107,32 +114,49 @@ class CoreModel:
             "registers": self.registers / self._available,
             "accumulators": self.accumulators,
             "latency_share": self.latency / (inner.cycles() + FITTED.loop_turn),
-            "inner_share": inner.cycles() * self._runs[-1] / self.cycles(),
+            "inner_share": inner.cycles() * self._runs[-1] / self.cycles,
             "inner_loads": inner.loads / busy,
             "inner_stores": inner.stores / busy,
             "inner_size": math.log2(busy),
             "inner_trips": math.log2(self.innermost_trips),
             "tile_points": self.points,
+            "inner_arithmetic": inner.arithmetic / (inner.cycles() + FITTED.loop_turn),
+            "spilled": self.spilled,
+            "awkward_share": sum(
+                [p.awkward * n for p, n in zip(self.ports, self._runs, strict=True)]
+            )
+            / self.cycles,
+            "masked_share": sum([p.masked * n for p, n in zip(self.ports, self._runs, strict=True)])
+            / self.cycles,
+            "entry_share": (self._runs[-2] if self._loops else 1) / self.cycles,
             "tile_vectors": self._along_vector(self.counts, 0),
         }
 
     def _depth(self, axes: Container[str]) -> int:
-        return max([depth for name, depth in self._depths.items() if name in axes], default=0)
+        depth = len(self._loops)
+        while depth and self._loops[depth - 1] not in axes:
+            depth -= 1
+        return depth
 
     def _at(self, axes: Container[str]) -> Ports:
         return self.ports[self._depth(axes)]
 
     def _instances(self, axes: Container[str]) -> int:
-        return math.prod(count for name, count in self.counts.items() if name in axes)
+        return math.prod([count for name, count in self._unrolled if name in axes])
 
     def _add_masks(self) -> None:
+        conditions, self._guarded = (
+            self._profile.unmasked(self._placement.tiling)[0],
+            frozenset[str](),
+        )
+        if not conditions and not self._profile.bands:
+            return
         tiled = self._profile.tiled_axes(self._placement.tiling)
-        conditions = self._profile.unmasked(self._placement.tiling)[0]
         banded = {a for b in self._profile.bands if b.width < b.length for a in b.slopes}
         if banded & tiled:
             self.ports[-1].add(self._on_edges * self.points * len(self._profile.writes), 3)
         conditions = [c for c in conditions if not (c in self._profile.masks and banded)]
-        kept = [self._profile.names(condition.vars) for condition in conditions]
+        kept = [self._profile.condition_axes[condition] for condition in conditions]
         changing = {self._vector, *self._loops, *self._placement.blocks}
         selects = [axes for axes in kept if axes & tiled and axes & changing]
         for condition, axes in zip(conditions, kept, strict=True):
@@ -147,11 +171,11 @@ class CoreModel:
 
     def _add_reads(self) -> float:
         """Adds the operands' loads, and returns the registers that they and temporaries need."""
-        packs = dict(self._placement.tiling.packs)
+        packs = self._placement.packs
         reduced = self._profile.reduced[0]
-        spatial = [a for a, count in self.counts.items() if count > 1 and a not in reduced]
+        spatial = [a for a, _ in self._unrolled if a not in reduced]
         streamed = max(spatial, key=self.counts.__getitem__, default=None)
-        operations = sum(self._profile.operations.values())
+        operations = self._profile.instructions
         registers = 0.0 if operations <= 1 else min(1 + operations / 6, 5)
         for n, read in enumerate(self._profile.reads):
             distinct, instances = self._distinct(read), self._instances(read.strides)
@@ -160,6 +184,8 @@ class CoreModel:
                 ports.add(distinct, loads=1)
             else:
                 self._add_access(ports, read, distinct, False, padded=n in packs)
+            if n not in packs and self._profile.operands[n].is_widened:
+                ports.add(distinct, FITTED.widening)
             held = streamed not in read.strides or distinct < instances
             live = instances / self._instances(reduced.intersection(read.strides))
             registers += distinct < instances and self._vector in read.strides
@@ -177,9 +203,10 @@ class CoreModel:
     def _distinct(self, access: Access) -> int:
         """Loads in a tile, given that h + r takes the same value at several points."""
         spans: dict[int, int] = {}
-        for name, stride in access.strides.items():
-            key = abs(stride) * (self._lanes if name == self._vector else 1)
-            spans[key] = spans.get(key, 1) + self.counts[name] - 1
+        for name, count in self._unrolled:
+            if name in access.strides:
+                key = abs(access.strides[name]) * (self._lanes if name == self._vector else 1)
+                spans[key] = spans.get(key, 1) + count - 1
         return math.prod(spans.values())
 
     def _add_access(
@@ -188,7 +215,7 @@ class CoreModel:
         lanes, vector = self._lanes, self._vector
         stride = abs(self._along_vector(access.strides, 0)) if lanes > 1 else 0
         masked = frozenset() if padded else access.masked - self._guarded
-        run = max((self.counts[a] for a in access.strides if access.is_contiguous(a)), default=1)
+        run = max([1, *map(self.counts.__getitem__, access.contiguous)])
         length = self._along_vector(self._placement.extents, 1)
         tail = 1 / -(-length // lanes) if stride and length % lanes else 0.0
         shuffles, moves = 0.0, 1.0
@@ -209,6 +236,8 @@ class CoreModel:
             shuffles = moves = float(lanes)
         if masked:
             shuffles += (3 if stride <= 1 else lanes / 2) if vector in masked else 2
+        ports.awkward += times * shuffles
+        ports.masked += times * (1 if masked else tail)
         ports.add(times, shuffles, 0 if store else moves, moves if store else 0)
 
     def _insertions(self, terms: float, k: int) -> float:

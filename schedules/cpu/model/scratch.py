@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Sequence
 
-from adjoint.ir.expr import Tensor
+from adjoint.ir.expr import Tensor, numpy_dtype
 from schedules.cpu.overwriting import overwrites
 from schedules.cpu.placement import Placement
 from schedules.cpu.profile import Profile
@@ -49,6 +49,7 @@ class ScratchModel:
                 profile.sizes.bytes(t) * part * (copies + (t in self._own)) for t in write.tensors
             )
         for n, _ in placement.tiling.packs:
-            read, depth = profile.reads[n], placement.copy_depth(profile.operands[n])
-            total += profile.elements[n] * read.itemsize * share(read.strides, depth)
+            read, depth = profile.reads[n], placement.copy_depth(n)
+            itemsize = numpy_dtype(profile.operands[n].expr.dtype).itemsize
+            total += profile.elements[n] * itemsize * share(read.strides, depth)
         return total

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from adjoint.ir.expr import Tensor, numpy_dtype
+from adjoint.ir.expr import Tensor
 from schedules.cpu.config import Blocking
 from schedules.cpu.lowering.plain import WORTH_THREADS
 from schedules.cpu.model.caches import MemoryModel, footprint
@@ -33,8 +33,13 @@ class TrafficModel:
         written = {tensor for profile in profiles for tensor in profile.nest.outputs}
         self._scratch = written.difference(needed)
         arguments = {t for p in profiles for t in p.nest.inputs + p.nest.outputs} - self._scratch
-        cached = sum(map(profiles[0].sizes.bytes, arguments)) < _TYPICAL_L3
+        self.argument_bytes = sum(map(profiles[0].sizes.bytes, arguments))
+        cached = self.argument_bytes < _TYPICAL_L3
         self._bandwidth = FITTED.l3_bytes if cached else FITTED.memory_bytes
+        self._warm = [
+            self._scratch | {a.tensor for p in profiles[:n] for a in p.reads + p.writes}
+            for n in range(len(profiles))
+        ]
         self._working_sets: dict[Levels, float] = {}
 
     def working_set(self, levels: Levels) -> float:
@@ -52,11 +57,10 @@ class TrafficModel:
 
     def _resident(self, blocking: Blocking) -> Levels:
         """The fewest block loops inside which everything fits in L2, else all of them."""
-        prefixes = [blocking.levels[:n] for n in range(len(blocking.levels) + 1)]
-        fitting = (
-            p for p in prefixes if self.working_set(p) < FITTED.l2_usable * self._machine.l2_bytes
-        )
-        return next(fitting, blocking.levels)
+        for n in range(len(blocking.levels)):
+            if self.working_set(blocking.levels[:n]) < FITTED.l2_usable * self._machine.l2_bytes:
+                return blocking.levels[:n]
+        return blocking.levels
 
     def first_touches(self, n: int, placement: Placement, memory: MemoryModel) -> float:
         """The cycles in which one block of nest `n` fetches what is not already in L2."""
@@ -65,14 +69,12 @@ class TrafficModel:
         fullness = self.working_set(resident) / self._machine.l2_bytes
         evicted = 0.5 * min(max(fullness - 0.7, 0), 1) + 0.5 * min(fullness / 32, 1)
         ranges = _ranges(profile, resident)
-        inner_blocks = math.prod(
-            ranges[a] / n for a, n in profile.narrowed(placement.extents).items()
-        )
-        warm = self._scratch | {a.tensor for p in self._profiles[:n] for a in p.reads + p.writes}
-        packs, largest = dict(placement.tiling.packs), max(f.bytes for f in memory.whole)
+        block_points = math.prod(profile.narrowed(placement.extents).values())
+        inner_blocks, warm = math.prod(ranges.values()) / block_points, set(self._warm[n])
+        packs, largest = placement.packs, max(memory.whole).bytes
         size = runs = streams = 0.0
         for k, (access, block) in enumerate(zip(memory.accesses, memory.whole, strict=True)):
-            copied = k in packs and placement.copy_depth(profile.operands[k]) > 0
+            copied = k in packs and placement.copy_depth(k) > 0
             repeated = not resident or resident[-1][0] not in profile.moving(access)
             cold = not (copied or repeated or access.tensor in warm)
             warm.add(access.tensor)
@@ -100,14 +102,14 @@ class TrafficModel:
     def copies(self, placement: Placement) -> tuple[float, int]:
         """The cycles of all packing and checking, and the parallel launches that it adds."""
         profile, cycles, launches = placement.profile, 0.0, 0
-        for k, pack in placement.tiling.packs:
+        for k in placement.packs:
             operand, read = profile.operands[k], profile.reads[k]
             elements = profile.used_elements(operand)
-            depth = placement.copy_depth(operand)
+            depth = placement.copy_depth(k)
             ranges = _ranges(profile, placement.blocking.levels[:depth])
             source, times = footprint(read, ranges), math.prod(placement.trips[:depth])
             per_element = 0.6
-            for a, step, within in placement.dimensions(operand, pack)[-1:]:
+            for a, step, within in placement.dimensions(k)[-1:]:
                 straight = a is next(reversed(operand.coordinates))
                 row = step if within else ranges.get(a.name) or max(profile.sizes.of(a.extent), 1)
                 filled = row / (math.ceil(row / profile.lanes) * profile.lanes)
@@ -118,7 +120,7 @@ class TrafficModel:
             if read.tensor not in placement.fresh:
                 fetching = source.bytes / self._bandwidth + source.runs * FITTED.far_run
                 cycles += FITTED.copy_exposed * times * fetching
-            size = elements * numpy_dtype(read.tensor.dtype).itemsize
+            size = elements * read.itemsize
             if profile.runs_along_time(read):
                 cycles += self._there_and_back(size, times)
             elif size / times > self._machine.l2_bytes / 2:

@@ -21,6 +21,8 @@ _LEAST_GAIN = 0.003
 
 
 class SeededSpace(Space[T]):
+    kind = "cuda"
+
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.seconds = functools.lru_cache(maxsize=2**14)(self._seconds)

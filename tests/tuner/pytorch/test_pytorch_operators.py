@@ -242,7 +242,7 @@ def test_saves_row_statistics_but_no_cheap_or_huge_tensor():
     )
 
     gauss = tuner.pytorch.op(lambda a, b: topi.sum(topi.exp(-l1_distance(a, b)), 1))
-    assert saved_shapes(gauss, *leaves((200, 32), (300, 32))) == [(200, 32), (300, 32)]
+    assert saved_shapes(gauss, *leaves((1200, 32), (1300, 32))) == [(1200, 32), (1300, 32)]
     assert saved_shapes(lookup, *leaves((5, 3)), torch.tensor([4, 0])) == [(2,)]
 
 
@@ -367,3 +367,37 @@ def test_tuning_covers_both_kernels_and_its_log_serves_another_operator(tmp_path
 def test_shapes_that_do_not_fit_the_formula_are_refused():
     with pytest.raises(ValueError, match="reads 'b'"):
         tuner.pytorch.op(l1_distance)(torch.ones(5, 7), torch.ones(6, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradients_that_are_equal_are_computed_once(dtype):
+    operator = tuner.pytorch.op(lambda a, b, c: topi.tanh(a + b) + c)
+    inputs = [torch.randn(5, 7, dtype=dtype, requires_grad=True) for _ in range(3)]
+    head = torch.randn(5, 7, dtype=dtype)
+
+    gradients = torch.autograd.grad(operator(*inputs), inputs, head)
+
+    a, b, c = exact = [x.detach().double().requires_grad_() for x in inputs]
+    expected = torch.autograd.grad((a + b).tanh() + c, exact, head.double())
+    for gradient, answer in zip(gradients, expected, strict=True):
+        torch.testing.assert_close(
+            gradient.double(), answer, rtol=0, atol=8 * torch.finfo(dtype).eps
+        )
+    assert len(operator.kernels[1].signature.outputs) == 1
+
+
+def test_a_mode_and_the_profiler_see_the_call():
+    operator, x, seen = tuner.pytorch.op(lambda a: topi.tanh(a)), torch.randn(3), []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+    operator(x)
+    with Watching():
+        operator(x)
+    with torch.profiler.profile() as profile:
+        operator(x)
+    assert any("te_adjoint" in name for name in seen)
+    assert any("te_adjoint" in event.name for event in profile.events())

@@ -8,7 +8,8 @@ from adjoint.ir.expr import Expr
 from adjoint.ir.numeric import INTRINSICS
 from schedules.cpu.emit.vector_math import circular, exponential, hyperbolic, logarithms
 from schedules.cpu.emit.vector_math.floats import FUSED as FUSED
-from schedules.cpu.emit.vector_math.floats import PATCHED as PATCHED
+from schedules.cpu.emit.vector_math.floats import LIBM as LIBM
+from schedules.cpu.emit.vector_math.floats import RARELY as RARELY
 from schedules.cpu.emit.vector_math.floats import flip, sign_bit
 
 _INSTRUCTIONS = {"sqrt", "fabs", "floor", "ceil", "trunc", "round", "nearbyint", "isnan"}

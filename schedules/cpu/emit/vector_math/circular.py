@@ -12,7 +12,8 @@ from schedules.cpu.emit.vector_math.floats import (
     bitwise,
     flip,
     format_of,
-    patched,
+    libm,
+    rarely,
     sign_bit,
 )
 from schedules.cpu.emit.vector_math.polynomials import (
@@ -46,7 +47,7 @@ def sine(name: str, quarter_turns: int, x: Expr) -> Expr:
     fast = flip(
         fma(r * (r * r), tail, r), sign if quarter_turns else bitwise("bitxor", sign, sign_bit(x))
     )
-    return patched(name, size > _LARGEST_REDUCED_ANGLE, fast, x)
+    return rarely(size > _LARGEST_REDUCED_ANGLE, libm(name, x), fast)
 
 
 def _atan_tail(s: Decimal) -> Decimal:

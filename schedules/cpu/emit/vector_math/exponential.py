@@ -14,6 +14,7 @@ from schedules.cpu.emit.vector_math.floats import (
     flip,
     format_of,
     from_bits,
+    rarely,
     sign_bit,
 )
 from schedules.cpu.emit.vector_math.polynomials import (
@@ -29,6 +30,8 @@ from schedules.cpu.emit.vector_math.polynomials import (
 
 LN2 = math.log(2)
 _HEADROOM = 64  # doublings, which take a subnormal result's power of two into the normal range
+# The least relative error, 9e-8, of any quintic that is exact at 0. An interpolant would need more.
+_SINGLE = 1, 0.999999707, 0.499991489, 0.16667637, 0.0418980216, 0.00829029771
 
 
 def ln2_pieces(x: Expr) -> list[float]:
@@ -41,17 +44,8 @@ def _exp_tail(r: Decimal) -> Decimal:
 
 def _series(r: Expr, scale: float = 1.0) -> Expr:
     """scale * exp(r), for |r| <= ln(2) / 2."""
-    tail = fit(_exp_tail, -LN2 / 2, LN2 / 2, degree_for(r, 4, 9))
-    return horner(r, [scale * coefficient for coefficient in (1, 1, *tail)])
-
-
-def _scaled(value: Expr, rounded: Expr) -> Expr:
-    """value * 2^n, where the low bits of `rounded` hold n and twice the bias.
-
-    Two factors of about 2^(n/2) let the product overflow and underflow by itself.
-    """
-    half = bitwise("shr", bits_of(rounded), 1)
-    return value * _power_of_two(half) * _power_of_two(bits_of(rounded) - half)
+    terms = _SINGLE if r.dtype == "float32" else (1, 1, *fit(_exp_tail, -LN2 / 2, LN2 / 2, 9))
+    return horner(r, [scale * coefficient for coefficient in terms])
 
 
 def _power_of_two(biased: Expr) -> Expr:
@@ -67,35 +61,40 @@ def _reduced(x: Expr, offset: int) -> tuple[Expr, Expr]:
 
 
 def exp(x: Expr, halvings: int = 0, rest: Expr | None = None) -> Expr:
-    """exp(x + rest) / 2^halvings, which overflows only if the result does. `rest` is tiny."""
-    if sign_of(x) < 0 and not halvings and rest is None:
-        return decay(x)
+    """exp(x + rest) / 2^halvings, which overflows only if the result does. `rest` is tiny.
+
+    One power of two cannot span the whole range, so the largest results take a branch.
+    """
     bias = format_of(x).bias
-    # At the lower clamp both factors are exactly zero, so -inf masks cause no slow denormals.
-    x = at_most(at_least(x, (halvings - 2 * bias) * LN2), (bias + 1.4 + halvings) * LN2)
-    r, rounded = _reduced(x, 2 * bias - halvings)
-    return _scaled(_series(r if rest is None else r + rest), rounded)
-
-
-def decay(x: Expr) -> Expr:
-    """exp of what is not positive. It cannot overflow, so one clamp and one factor will do."""
-    offset = format_of(x).bias + _HEADROOM
+    offset = bias + _HEADROOM - halvings
+    # At the clamp that power is exactly zero, so -inf masks cause no slow denormals.
     r, rounded = _reduced(at_least(x, -offset * LN2), offset)
-    return _series(r, 2.0**-_HEADROOM) * _power_of_two(bits_of(rounded))
+    near_one = _series(r if rest is None else r + rest, 2.0**-_HEADROOM)
+    usual = near_one * _power_of_two(bits_of(rounded))
+    if sign_of(x) < 0:
+        return usual
+    step = 2.0**_HEADROOM
+    large = near_one * step * _power_of_two(bits_of(rounded) - 2 * _HEADROOM) * step
+    large = select(x > (bias + 1.4 + halvings) * LN2, math.inf, large)
+    return rarely(x > (bias - _HEADROOM - 1) * LN2, large, usual)
 
 
 def exp2(x: Expr, dtype: str | None = None) -> Expr:
-    """The result may have a narrower `dtype` than `x`."""
+    """The result may have a narrower `dtype` than `x`.
+
+    Two factors of about 2^(n/2) let the product overflow and underflow by itself.
+    """
     dtype = dtype or x.dtype
     form = format_of(cast(x, dtype))
     x, rounder = at_most(at_least(x, -2 * form.bias), form.bias + 2), form.rounder + 2 * form.bias
     rounded = cast(x, dtype) + rounder
-    n = cast(rounded - rounder, x.dtype)
-    return _scaled(_series(cast((x - n) * LN2, dtype)), rounded)
+    n, half = cast(rounded - rounder, x.dtype), bitwise("shr", bits_of(rounded), 1)
+    near_one = _series(cast((x - n) * LN2, dtype))
+    return near_one * _power_of_two(half) * _power_of_two(bits_of(rounded) - half)
 
 
 def sigmoid(x: Expr) -> Expr:
-    e = decay(-call("fabs", x))
+    e = exp(-call("fabs", x))
     return select(x >= 0, 1, e) / (1 + e)
 
 
@@ -115,5 +114,5 @@ def erf(x: Expr) -> Expr:
     size, last = call("fabs", x), degree_for(x, 4, 6)  # from which on it rounds to 1
     near = fma(size, horner(x * x, fit(_erf_ratio, 0.0, 1.0, degree_for(x, 6, 11))), size)
     log_erfc = fit(_log_erfc, 0.0, last - 1.0, degree_for(x, 8, 24))
-    far = 1 - decay(horner(at_most(size, last) - 1, log_erfc))
+    far = 1 - exp(-call("fabs", horner(at_most(size, last) - 1, log_erfc)))
     return flip(select(size < 1, near, far), sign_bit(x))

@@ -5,8 +5,10 @@ from typing import NamedTuple
 from adjoint.ir.build import call, select
 from adjoint.ir.expr import Expr, Operand, const, node
 
-PATCHED = "patched_"
-"""patched_f(rare, fast, x...) is `fast`, except that lanes where `rare` holds call libm's f."""
+RARELY = "rarely"
+"""A select whose first choice is computed only for a vector in which some lane needs it."""
+LIBM = "libm_"
+"""Before a function's name: the C library computes it, lane by lane."""
 FUSED = "fused"
 """a * b + c with one rounding, even on a CPU that has no instruction for it."""
 
@@ -60,5 +62,9 @@ def upper_half(x: Expr) -> Expr:
     return from_bits(bitwise("bitand", bits_of(x), 2**64 - 2**27))
 
 
-def patched(name: str, rare: Expr, fast: Expr, *operands: Expr) -> Expr:
-    return node(PATCHED + name, (rare, fast, *operands), fast.dtype)
+def rarely(condition: Expr, rare: Expr, usual: Expr) -> Expr:
+    return node(RARELY, (condition, rare, usual), usual.dtype)
+
+
+def libm(name: str, *operands: Expr) -> Expr:
+    return node(LIBM + name, operands, operands[0].dtype)

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from adjoint.ir.build import call, select
 from adjoint.ir.expr import Expr, const
-from schedules.cpu.emit.vector_math.exponential import decay, exp
+from schedules.cpu.emit.vector_math.exponential import exp
 from schedules.cpu.emit.vector_math.floats import flip, format_of, sign_bit
 from schedules.cpu.emit.vector_math.logarithms import log1p
 from schedules.cpu.emit.vector_math.polynomials import degree_for, fit, fma, horner, series
@@ -33,7 +33,7 @@ def _tanh_tail(s: Decimal) -> Decimal:
 
 def tanh(x: Expr) -> Expr:
     size, tail = call("fabs", x), fit(_tanh_tail, 0.0, 0.625**2, degree_for(x, 4, 11))
-    near, e = fma(size * (x * x), horner(x * x, tail), size), decay(size * -2)
+    near, e = fma(size * (x * x), horner(x * x, tail), size), exp(size * -2)
     return flip(select(size < 0.625, near, (1 - e) / (1 + e)), sign_bit(x))
 
 

@@ -1,5 +1,6 @@
 """Logarithms and powers."""
 
+import functools
 import math
 from decimal import Decimal
 
@@ -15,7 +16,8 @@ from schedules.cpu.emit.vector_math.floats import (
     flip,
     format_of,
     from_bits,
-    patched,
+    libm,
+    rarely,
     sign_bit,
     upper_half,
 )
@@ -23,6 +25,7 @@ from schedules.cpu.emit.vector_math.polynomials import PRECISE, fit, fma, horner
 
 _ROOT_HALF = math.sqrt(0.5)
 _LARGEST_SQUARE = 0.0295  # of (m - 1) / (m + 1)
+_LARGEST_BY_ROOTS = 2.5
 _LARGEST_AMPLIFIED = 64  # y * log(m), beyond which the series' own rounding would show in x^y
 
 
@@ -105,6 +108,8 @@ def log_to_base(base: int, x: Expr) -> Expr:
 
 
 def _magnitude(size: Expr, y: Expr) -> Expr:
+    if y.is_const and abs(y.value) <= _LARGEST_BY_ROOTS and (4 * y.value).is_integer():
+        return _by_roots(size, y.value)
     if size.dtype == "float32":
         return exp2(_log2_widened(size) * cast(y, "float64"), "float32")
     (upper, rest), y_high = _log_in_two_parts(size), upper_half(y)
@@ -112,7 +117,7 @@ def _magnitude(size: Expr, y: Expr) -> Expr:
     amplified = call("fabs", y * (_frexp(size)[0] - 1))
     usual = (amplified < _LARGEST_AMPLIFIED) & (size < math.inf) & (call("fabs", y * upper) < 1e4)
     at_zero = select(y > 0, const(0, y.dtype), math.inf)
-    return patched("pow", ~usual, select(build.eq(size, 0), at_zero, ordinary), size, y)
+    return rarely(~usual, libm("pow", size, y), select(build.eq(size, 0), at_zero, ordinary))
 
 
 def power(x: Expr, y: Expr) -> Expr:
@@ -129,3 +134,12 @@ def exp10(x: Expr) -> Expr:
     if x.dtype == "float32":
         return exp2(cast(x, "float64") * math.log2(10), "float32")
     return _magnitude(const(10, x.dtype), x)
+
+
+def _by_roots(size: Expr, y: float) -> Expr:
+    """For a small multiple of a quarter. The factors all lean one way, so none overflows early."""
+    whole, quarters = divmod(int(abs(y) * 4), 4)
+    root = call("sqrt", size)
+    fraction = [const(1, size.dtype), call("sqrt", root), root, root * call("sqrt", root)][quarters]
+    factors = [fraction] + [size] * whole
+    return functools.reduce(build.mul if y > 0 else build.div, factors, const(1, size.dtype))
