@@ -1,4 +1,4 @@
-"""The least time that this machine's multiply-add rate and bandwidth allow for a step."""
+"""Measures this machine's rate of multiply-adds, and its bandwidth."""
 
 import functools
 import math
@@ -7,42 +7,14 @@ from typing import Any
 
 import numpy as np
 import tvm
-from cases import Case
-from results import Row
 from sides import median_seconds
 from tvm import s_tir, te, tirx
 
-from adjoint.ir.stage import equations_in
-from schedules import Machine, Program
-from schedules.work import Sizes
+from schedules import Machine
 from tuner.checking.place import Place
 from tuner.host.hooks import hooked
-from tuner.runtime import hardware
 
 _BLOCK = 1024
-
-
-def describe(case: Case) -> Row:
-    """The case's row, with no side measured yet.
-
-    The work is three multiply-adds for each term of the forward reductions, which is exact for a
-    contraction and low for the rest. The traffic is each argument and result once.
-    """
-    machine, sizes = Machine.of(case.target), Sizes()
-    inputs, output = case.forward()
-    stages = equations_in(Program.from_te(inputs, [output]).stages)
-    terms = sum(sizes.points(s.axes + s.reduce_axes) for s in stages if s.reducer)
-    step = Program.from_te(*case.step())
-    read, written = (sum(map(sizes.bytes, tensors)) for tensors in (step.inputs, step.outputs))
-    return Row(
-        group=case.workload.group,
-        device=str(hardware.device_name(machine)),
-        input_bytes=read,
-        output_bytes=written,
-        fmas=3 * terms,
-        fmas_per_second=fma_rate(machine),
-        bytes_per_second=bandwidth(machine, read + written),
-    )
 
 
 @functools.cache

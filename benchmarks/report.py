@@ -71,9 +71,7 @@ def _cells(row: Row) -> list[str]:
         return [*cells, _MISSING, peer_peak, _MISSING, _MISSING]
     peak, (least, limit) = row.sides[ours[0]].peak_bytes, row.limit
     scratch = max(peak - row.output_bytes, 0) / (row.input_bytes + row.output_bytes)
-    share = (
-        _MISSING if row.group in (_HALF, "masked", "ragged") else f"{least / ours[1]:.0%} {limit}"
-    )
+    share = _MISSING if row.group in (_HALF, "ragged") else f"{least / ours[1]:.0%} {limit}"
     return [*cells, _figure(peak / 1e6), peer_peak, f"{scratch:.2f}x", share]
 
 

@@ -30,9 +30,12 @@ class Row(msgspec.Struct):
     device: str
     input_bytes: int
     output_bytes: int
-    fmas: int
     fmas_per_second: float
     bytes_per_second: float
+    limit: tuple[float, str] = (
+        0,
+        "",
+    )  # the least seconds that the hardware allows, and what sets them
     sides: dict[str, Measurement] = {}
 
     def seconds(self, side: str) -> float | None:
@@ -50,12 +53,6 @@ class Row(msgspec.Struct):
         """How many times faster than the fastest peer."""
         seconds, peers = self.seconds(side), self.timed(PEERS).values()
         return min(peers) / seconds if seconds and peers else None
-
-    @property
-    def limit(self) -> tuple[float, str]:
-        """The least seconds that the hardware allows, and what sets them."""
-        memory = (self.input_bytes + self.output_bytes) / self.bytes_per_second
-        return max((self.fmas / self.fmas_per_second, "FMA"), (memory, "bandwidth"))
 
 
 class Results(msgspec.Struct):

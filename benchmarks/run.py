@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+import bounds
 import cases
-import limits
 import reference
 import results
 import sides
@@ -166,7 +166,7 @@ def _prepare(case: Case) -> results.Row:
     if case.device == "cpu":
         reference.load(case)  # which leaves the answers on disk
     time.sleep(0.05)  # lets PyTorch's idle threads stop spinning
-    return limits.describe(case)
+    return bounds.describe(case)
 
 
 def progress(name: str, stage: str, text: str) -> None:

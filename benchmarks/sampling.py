@@ -32,8 +32,8 @@ from tuner.runtime.signature import Signature
 from tuner.workers import timing
 from tuner.workers.bench import BoundCall
 
-_SECONDS_EACH = 0.02
-_HOPELESS = 3  # times the best, from which one run is enough
+_TURNS, _SAMPLE_SECONDS = 6, 0.001
+_HOPELESS = 3  # times the best, from which one turn is enough
 _TOLERANCE = 0.02  # of the default's result as a whole, which rounding to bfloat16 keeps to
 
 
@@ -86,18 +86,28 @@ def _outcomes(
     samplers = [
         BoundCall(module, place, arrays, []).sample for module in _built(plan, task, configs)
     ]
-    firsts, results = [], []
+    results = []
     for sample in samplers:
-        firsts.append(min(sample(1), sample(1)))
+        sample(1)
         results.append([values[t].ravel()[::97].astype("f") for t in task.outputs])
-    close = [n for n, first in enumerate(firsts) if first < _HOPELESS * min(firsts)]
-    rows = timing.time_in_turns([samplers[n] for n in close], _SECONDS_EACH * len(close))
-    times = {n: [float(f"{np.median(row):.4g}")] for n, row in zip(close, rows, strict=True)}
+    times = _seconds(samplers)
     wrong = {"failure": Failure("wrong", "it differs from the first config")}
     return [
-        {"times": times.get(n, [first])} if all(map(_agree, results[n], results[0])) else wrong
-        for n, first in enumerate(firsts)
+        {"times": [float(f"{seconds:.4g}")]} if all(map(_agree, own, results[0])) else wrong
+        for own, seconds in zip(results, times, strict=True)
     ]
+
+
+def _seconds(samplers: Sequence[timing.Sampler]) -> list[float]:
+    """Each turn starts with a run that only wakes the threads and fills the caches."""
+    rows = [[min(sample(1), sample(1))] for sample in samplers]
+    hopeless = _HOPELESS * min(rows)[0] + 5 * _SAMPLE_SECONDS
+    for _ in range(_TURNS):
+        for row, sample in zip(rows, samplers, strict=True):
+            if min(row) < hopeless:
+                sample(1)
+                row.append(sample(int(_SAMPLE_SECONDS / row[-1]) + 1))
+    return [float(np.quantile(row, 0.3)) for row in rows]
 
 
 def _agree(ours: Any, theirs: Any) -> bool:

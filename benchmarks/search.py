@@ -1,8 +1,8 @@
 """What the cost model is worth: trials needed to come within 5% of the best known time.
 
-Random configs of each backward kernel are measured once, into a log that later runs extend.
-Searches are then replayed inside that log. The hardware model's own picks, with which the tuner
-starts, are left out, so that only the ranking is compared.
+Random configs of each kernel are measured once, and searches are then replayed inside that log.
+The default and its rivals, with which the tuner starts, are left out, so that only the ranking is
+compared. The kernels are those of held_out.py, and some generated ones that were not trained on.
 """
 
 import random
@@ -11,33 +11,35 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import generated
 import numpy as np
+import sampling
 from held_out import argument_parser, backward_kernel
 from matplotlib.figure import Figure
 from scipy.stats import spearmanr
 
-import tuner
-from schedules.task import Config
+from schedules.task import Config, Task
 from tuner.log.records import canonical
 from tuner.search.evolution import KernelSearch
-from tuner.search.learned_model import CostModel, Group
+from tuner.search.learned_model import CostModel, Samples
 from tuner.search.train_model import logged_groups
 
 SEEDS = range(5)
 BATCH = 6
 NEAR = 1.05
+_GENERATED = 1, 4, 6, 11, 13, 14  # their families
 
 
 class Replay:
     """A kernel whose whole space is the configs in a log."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Samples) -> None:
         self._candidates = {candidate.key: candidate for candidate, _ in group}
         self._configs = [candidate.config for candidate, _ in group]
         self._knobs = {key: set(knobs(c.config)) for key, c in self._candidates.items()}
 
     def default(self) -> Config:
-        return min(self._configs, key=self.estimate)
+        return min(self._configs, key=self.predicted)
 
     def rivals(self) -> list[Config]:
         return []
@@ -50,8 +52,8 @@ class Replay:
         nearest = sorted(self._knobs, key=lambda key: len(self._knobs[key] ^ own))
         return self._candidates[rng.choice(nearest[1:9])].config
 
-    def estimate(self, config: Config) -> float:
-        return self._candidates[canonical(config)].estimate
+    def predicted(self, config: Config) -> float:
+        return self._candidates[canonical(config)].predicted
 
     def features(self, config: Config) -> dict[str, float]:
         return self._candidates[canonical(config)].features
@@ -66,21 +68,28 @@ def knobs(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
         yield (*path, value)
 
 
-def collect(name: str, log: Path, trials: int) -> Group:
-    """The trials of the kernel that got most of them, which is the one that takes the time."""
-    # Trials of a kernel that the generator no longer makes do not count.
-    done = sum(len(group) for _, group in logged_groups(log, "cpu")) if log.exists() else 0
-    if done < trials:
-        tuner.tune(*backward_kernel(name), trials=trials - done, log=log, seed=done, explore=1)
-    task, group = max(logged_groups(log, "cpu"), key=lambda pair: len(pair[1]))
-    chosen = [task.default(), *task.rivals()]
-    return [pair for pair in group if pair[0].config not in chosen]
+def collect(graph: generated.Graph, log: Path, trials: int) -> tuple[Task, Samples]:
+    """The trials of the kernel that takes most of the time."""
+    rng, shares = random.Random(0), [0.3]
+
+    def configs_for(task: Task, share: float) -> list[Config]:
+        if share <= max(shares):
+            return []
+        shares.append(share)
+        drawn = {canonical(c): c for c in (task.sample(rng) for _ in range(2 * trials))}
+        chosen = [task.default(), *task.rivals()]
+        return [config for config in drawn.values() if config not in chosen][:trials]
+
+    if not log.exists():
+        log.parent.mkdir(parents=True, exist_ok=True)
+        sampling.measure(graph, log, configs_for)
+    return logged_groups(log, "cpu")[-1]
 
 
-def guided(group: Group, seed: int) -> list[float]:
+def guided(group: Samples, seed: int) -> list[float]:
     """Times in the order that the tuner would measure them."""
     seconds = {candidate.key: time for candidate, time in group}
-    model, order = CostModel.for_kind("cpu"), [float("inf")]
+    model, order = CostModel(), [float("inf")]
     search = KernelSearch(Replay(group), random.Random(seed))
     while min(order) > min(seconds.values()) and (batch := search.propose(BATCH, model)):
         for config in batch:
@@ -98,23 +107,26 @@ def best_so_far(orders: list[list[float]], times: list[float]) -> np.ndarray:
 
 def main() -> None:
     parser = argument_parser(__doc__, "search")
-    parser.add_argument("--trials", type=int, default=400, help="the size of each kernel's log")
+    parser.add_argument("--trials", type=int, default=120, help="the size of each kernel's log")
     args = parser.parse_args()
-    figure = Figure((12, 3.2 * -(-len(args.names) // 3)), layout="constrained")
+    graphs = {name: backward_kernel(name) for name in args.names}
+    for name, (*_, graph) in (generated.operator(2 * generated.HELD_OUT + n) for n in _GENERATED):
+        graphs[name.split()[0]] = graph
+    figure = Figure((12, 2.6 * -(-len(graphs) // 3)), layout="constrained")
 
-    print("| Kernel | Configs | XGBoost | Estimate | Random | Ratio | Spearman (estimate's) |")
-    print("|---|---|---|---|---|---|---|")
-    ratios = []
-    for position, name in enumerate(args.names, 1):
-        group = collect(name, args.folder / f"{name}.jsonl", args.trials)
+    print("| Kernel | Configs | XGBoost | Estimate | Random | Spearman (estimate's) |")
+    print("|---|---:|---:|---:|---:|---:|")
+    rows = []
+    for position, (name, graph) in enumerate(graphs.items(), 1):
+        task, group = collect(graph, args.folder / f"{name}.jsonl", args.trials)
         candidates, times = [c for c, _ in group], [time for _, time in group]
-        estimates = [candidate.estimate for candidate in candidates]
+        estimates = [task.estimate(candidate.config) for candidate in candidates]
         runs = {
             "XGBoost": [guided(group, seed) for seed in SEEDS],
             "estimate alone": [[times[n] for n in np.argsort(estimates)]],
             "random": [random.Random(seed).sample(times, len(times)) for seed in range(1000)],
         }
-        axes, needed = figure.add_subplot(-(-len(args.names) // 3), 3, position), []
+        axes, needed = figure.add_subplot(-(-len(graphs) // 3), 3, position), []
         for label, orders in runs.items():
             curves = best_so_far(orders, times)
             needed.append(float(((curves > NEAR).sum(1) + 1).mean()))
@@ -122,18 +134,20 @@ def main() -> None:
         axes.set(title=name, xlabel="trials", ylabel="best time / best known", xscale="log")
         axes.set_ylim(0.98, 2)
         axes.legend()
-        ratios.append(needed[2] / needed[0])
+        rows.append(needed)
         shipped, alone = (
             spearmanr(scores, times).statistic
-            for scores in (CostModel.for_kind("cpu").predict(candidates), estimates)
+            for scores in ([c.predicted for c in candidates], estimates)
         )
         counts = " | ".join(f"{count:.1f}" for count in needed)
         correlations = f"{shipped:.2f} ({alone:.2f})"
         print(
-            f"| `{name}` | {len(group)} | {counts} | {ratios[-1]:.1f}x | {correlations} |",
+            f"| `{name}` | {len(group)} | {counts} | {correlations} |",
             flush=True,
         )
-    print(f"| Geometric mean | | | | | {statistics.geometric_mean(ratios):.1f}x | |")
+    for label, mean in ("Mean", statistics.fmean), ("Geometric mean", statistics.geometric_mean):
+        means = " | ".join(f"{mean(column):.1f}" for column in zip(*rows, strict=True))
+        print(f"| {label} | | {means} | |")
     figure.savefig(args.folder / "search.png", dpi=110)
     print(f"plot: {args.folder / 'search.png'}")
 

@@ -11,6 +11,7 @@ from fresh.suite import (
     logsumexp,
     mean,
     normalised,
+    shifted,
     softplus,
     square,
     squared_distances,
@@ -226,18 +227,6 @@ def _(xp, x, w, bias):
     return xp.silu(sum(padded[:, :, k : k + length] * w[:, k, None] for k in range(4)) + bias)
 
 
-def _shifted(xp, x, reach, trailing=0):
-    """The image under each shift of a window. It has `trailing` axes after its two sides."""
-    padded = xp.pad(x, (reach, reach), (reach, reach), *[(0, 0)] * trailing)
-    height, width = x.shape[x.ndim - trailing - 2 :][:2]
-    rest, shifts = (slice(None),) * trailing, range(2 * reach + 1)
-    return [
-        padded[(..., slice(r, r + height), slice(s, s + width), *rest)]
-        for r in shifts
-        for s in shifts
-    ]
-
-
 @operator(*[(8, 28, 28, 32)] * 3)
 def neighbourhood_attention(q, k, v):
     """Over 5 x 5 pixels, padded with zeros."""
@@ -255,9 +244,9 @@ def neighbourhood_attention(q, k, v):
 
 @form
 def _(xp, q, k, v):
-    scores = xp.stack([(q * each).sum(3) for each in _shifted(xp, k, 2, 1)], 3)
+    scores = xp.stack([(q * each).sum(3) for each in shifted(xp, k, 2, 1)], 3)
     p = xp.softmax(scores * 32**-0.5, 3)
-    return sum(p[..., n, None] * each for n, each in enumerate(_shifted(xp, v, 2, 1)))
+    return sum(p[..., n, None] * each for n, each in enumerate(shifted(xp, v, 2, 1)))
 
 
 @operator((8, 8, 16, 28, 28), (8, 8, 9, 28, 28))
@@ -273,7 +262,7 @@ def involution(x, kernels):
 
 @form
 def _(xp, x, kernels):
-    return sum(each * kernels[:, :, n, None] for n, each in enumerate(_shifted(xp, x, 1)))
+    return sum(each * kernels[:, :, n, None] for n, each in enumerate(shifted(xp, x, 1)))
 
 
 @operator((8, 72, 57, 57))

@@ -1,4 +1,4 @@
-"""Collects a set of operators, and holds what their tensor expressions have in common."""
+"""Collects a set of operators, and holds what they have in common."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -81,3 +81,15 @@ def linear(x: te.Tensor, w: te.Tensor) -> te.Tensor:
 def squared_distances(x: te.Tensor, y: te.Tensor) -> te.Tensor:
     shape = x.shape[0], y.shape[0]
     return summed(shape, x.shape[1:], lambda i, j, d: square(x[i, d] - y[j, d]))
+
+
+def shifted(xp: Any, x: Any, reach: int, trailing: int = 0) -> list[Any]:
+    """For a form: an image under each shift of a window. `trailing` axes follow its sides."""
+    padded = xp.pad(x, (reach, reach), (reach, reach), *[(0, 0)] * trailing)
+    height, width = x.shape[x.ndim - trailing - 2 :][:2]
+    rest, shifts = (slice(None),) * trailing, range(2 * reach + 1)
+    return [
+        padded[(..., slice(r, r + height), slice(s, s + width), *rest)]
+        for r in shifts
+        for s in shifts
+    ]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from adjoint.ir import build, index
-from adjoint.ir.expr import TRUE, Expr, Tensor, const, loads
+from adjoint.ir.expr import TRUE, Expr, Tensor, const, loads, walk
 from adjoint.ir.reducers import Reducer
 from adjoint.ir.stage import Stage
 
@@ -124,7 +124,30 @@ class Nest:
 @functools.lru_cache(maxsize=4096)
 def offset(access: Expr) -> Expr:
     """The position of a load in its tensor's row-major storage."""
-    return index.row_major(access.args, access.value.shape)
+    flat = index.row_major(access.args, access.value.shape)
+    if not any(atom.op == "floormod" for atom in index.terms(flat)[0]) or flat.tensors:
+        return flat
+    (cancelled,) = build.transform([flat], _as_one_quotient)
+    return flat if any(e.op in ("floordiv", "floormod") for e in walk([cancelled])) else cancelled
+
+
+def _as_one_quotient(expr: Expr) -> Expr | None:
+    """A form in which the digits of a joined axis cancel, however they have been simplified.
+
+    x % c  ->  x - c * (x // c),  and  (y // d + z) // c  ->  (y + d * z) // (d * c)
+    """
+    if not _divides_by_a_number(expr, "floordiv", "floormod"):
+        return None
+    x, c = dividend, divisor = expr.args
+    for atom, factor in index.terms(x)[0].items():
+        if factor == 1 and _divides_by_a_number(atom, "floordiv"):
+            y, d = atom.args
+            dividend, divisor = y + (x - atom) * d, c * d
+    return dividend // divisor if expr.op == "floordiv" else x - dividend // divisor * c
+
+
+def _divides_by_a_number(expr: Expr, *ops: str) -> bool:
+    return expr.op in ops and expr.args[1].is_const and expr.args[1].value > 0
 
 
 def element_count(extents: Sequence[Expr]) -> Expr:

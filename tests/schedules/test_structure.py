@@ -15,6 +15,7 @@ import tuner
 from adjoint.ir.expr import walk
 from benchmarks.workloads import WORKLOADS
 from schedules import machine
+from schedules.code.statements import Assign, nested_in
 from schedules.work import Sizes
 
 CUSTOM = [name for name, workload in WORKLOADS.items() if workload.group == "custom"]
@@ -201,3 +202,16 @@ def test_mistakes_are_named():
         schedules.Machine.of({"kind": "llvm", "mcpu": "pentium9"})
     with pytest.raises(ValueError, match="not a target"):
         schedules.Machine.of("llvm -mcpu=haswell")
+
+
+@pytest.mark.parametrize("shape", [(448, 51, 24), (30, 8, 120), (7, 6, 10, 36)])
+def test_joined_axes_stay_contiguous_in_any_block(shape):
+    x, rng = te.placeholder(shape), random.Random(0)
+    (task,) = plan_of([x], [topi.sigmoid(x)]).tasks
+
+    def positions(statement):
+        own = [cell.args[0] for cell, _ in statement.pairs] if isinstance(statement, Assign) else []
+        return own + [position for inner in nested_in(statement) for position in positions(inner)]
+
+    for config in (task.sample(rng) for _ in range(40)):
+        assert not {"floordiv", "floormod"} & {e.op for e in walk(positions(task.lower(config)))}

@@ -22,16 +22,16 @@ Trials = Sequence[tuple[Sequence[Term], float]]
 
 SETTINGS = {
     "max_depth": 6,
-    "eta": 0.09,
-    "min_child_weight": 3,
+    "eta": 0.18,
+    "min_child_weight": 10,
     "lambda": 6,
-    "colsample_bytree": 0.6,
+    "colsample_bynode": 0.3,
     "base_score": 0.0,
     "nthread": 1,
 }
 _ROUNDS = 120
-_RELATIVE = 0.85  # of a kernel's mean error, which does not change its ranking and is forgiven
-_WILD = 0.25  # an error of the logarithm beyond which a trial counts less
+_RELATIVE = 0.95  # of a kernel's mean error, which does not change its ranking and is forgiven
+_WILD = 0.1  # an error of the logarithm beyond which a trial counts less
 _NEGLIGIBLE = 0.004  # share of a term
 
 
