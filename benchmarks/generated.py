@@ -26,7 +26,7 @@ _WORK = {"llvm": 1.0, "cuda": 100.0}
 _UNARY = [
     lambda x: x,
     lambda x: x,
-    lambda x: te.max(x, tirx.const(0, str(x.ty))),
+    lambda x: te.max(x, 0),
     square,
     te.tanh,
     te.sigmoid,
