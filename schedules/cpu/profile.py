@@ -12,7 +12,7 @@ import numpy as np
 from adjoint.ir import build, index
 from adjoint.ir.evaluate import evaluate
 from adjoint.ir.expr import INDEX, TRUE, Expr, const, is_float, numpy_dtype, walk
-from schedules.cpu.config import Tiling
+from schedules.cpu.config import Blocking, Tiling
 from schedules.machine import Machine
 from schedules.nests.access import SCATTERED, Access
 from schedules.nests.masks import bands_of, bounded_axes, density, masks_in
@@ -62,6 +62,16 @@ def is_long_sum(nest: Nest, write: Write) -> bool:
     return long and write.tensors[0].dtype == "float32"
 
 
+@functools.cache
+def _team_size(groups: int, blocks: int, cores: int) -> int:
+    """The smallest that keeps the cores nearly as busy as any."""
+    turns = {
+        size: -(-groups * size // cores) * -(-blocks // size)
+        for size in range(1, min(blocks, cores) + 1)
+    }
+    return next(size for size, count in turns.items() if count <= 1.08 * min(turns.values()))
+
+
 class Profile:
     def __init__(self, nest: Nest, machine: Machine, sizes: Sizes, patchy: bool = False) -> None:
         self.is_frugal = False
@@ -80,6 +90,10 @@ class Profile:
         self.reads = [Access(operand.read, nest.axes, sizes) for operand in self.operands]
         self.writes = [Access(write.targets[0], nest.axes, sizes) for write in nest.writes]
         self.reduced = [self.names(nest.reduced(write)) for write in nest.writes]
+        self.independent = frozenset(self.axes).difference(
+            *self.reduced, *(b.slopes for b in self.bands)
+        )
+        """Axes whose blocks have equal work and results of their own. A group narrows them."""
         self.indexed = [self.names(write.indexed) for write in nest.writes]
         self.long_sums = [is_long_sum(nest, write) for write in nest.writes]
         # Points along these may hit one element, so they run one at a time.
@@ -95,6 +109,22 @@ class Profile:
         )
         self._used: dict[Expr, float] = {}
         self._unmasked: dict[object, tuple[list[Expr], list[Operand]]] = {}
+
+    def sharing(self, blocking: Blocking) -> tuple[list[str], int]:
+        """The parallel axes that are independent, and the threads that each of their blocks gets.
+
+        Only those threads add to the same results, so that many private copies are enough.
+        """
+        levels = blocking.levels[: blocking.parallel]
+        apart = [
+            name for name, _ in levels if name in self.independent and name not in self.symbolic
+        ]
+        blocks = {name: -(-self.extents[name] // size) for name, size in levels}
+        groups = math.prod(blocks.pop(name) for name in apart)
+        is_open = any(name in self.symbolic for name in blocks)
+        return apart, _team_size(
+            groups, self.cores if is_open else math.prod(blocks.values()), self.cores
+        )
 
     def names(self, variables: Iterable[Expr]) -> frozenset[str]:
         return frozenset([var.name for var in variables if var.is_axis])

@@ -34,7 +34,9 @@ class CpuSpace(Space[CpuConfig]):
             Profile(n, machine, sizes, is_patchy(n, group, outputs)) for n in group.nests
         ]
         sweep = group if isinstance(group, Sweep) else None
+        independent = frozenset.intersection(*(profile.independent for profile in self.profiles))
         for profile in self.profiles:
+            profile.independent = independent
             profile.is_frugal = not sweep and allowance(group.nests, outputs, sizes) < math.inf
         self._model = HardwareModel(self.profiles, outputs, machine, sweep)
         self._shared, self._machine = [a.name for a in group.shared], machine

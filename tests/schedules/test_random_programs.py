@@ -22,6 +22,7 @@ SEEDS = range(*map(int, os.environ.get("TE_ADJOINT_SEEDS", "0:48").split(":")))
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 WITH_SCANS = 100_000  # the first seed whose programs hold a te.scan
 SPARSE = 200_000  # from here they hold masks, ragged loops or top-k instead
+STENCILS = 300_000  # and from here, stencils
 _NEIGHBOURS = 24
 _ONCE_FAILED = [704, 10029, 10094]
 
@@ -34,7 +35,8 @@ def drawn(seed, dtype):
         longest,
         externs=True,
         scans=WITH_SCANS <= seed < SPARSE,
-        sparse=seed >= SPARSE,
+        sparse=SPARSE <= seed < STENCILS,
+        stencils=seed >= STENCILS,
     )
 
 
@@ -92,7 +94,7 @@ def strided(array, rng):
     "seed",
     [
         *SEEDS,
-        *(first + n for first in (WITH_SCANS, SPARSE) for n in SEEDS[: len(SEEDS) // 3]),
+        *(first + n for first in (WITH_SCANS, SPARSE, STENCILS) for n in SEEDS[: len(SEEDS) // 3]),
         *_ONCE_FAILED,
     ],
 )

@@ -303,3 +303,34 @@ def test_integer_division_is_numpys_at_zero_and_at_the_lowest_value(dtype):
 
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(results, [x // y, x % y, np.fmod(x, y)])
+
+
+@pytest.mark.parametrize("pack", ["copy", "panel"])
+def test_scratch_reads_as_zero_past_the_end_of_a_row_that_is_a_power_of_two(pack):
+    """Such rows are spread out in memory, and what lies between them is not data."""
+    x, w = te.placeholder((6, 40, 256)), te.placeholder((9, 40, 3))
+    padded = topi.nn.pad(topi.tanh(x), (0, 0, 1))
+    c, r = te.reduce_axis((0, 40)), te.reduce_axis((0, 3))
+    y = te.compute((6, 9, 256), lambda n, o, t: te.sum(padded[n, c, t + r] * w[o, c, r], [c, r]))
+    program, arrays = schedules.Program.from_te([x, w], [y]), [normal(6, 40, 256), normal(9, 40, 3)]
+    plan = schedules.Plan(program, schedules.Machine.of("llvm"))
+    (task,) = plan.tasks
+    config = task.default()
+    config["nests"][-1]["pack"]["0"] = pack
+    function = schedules.build(plan.schedule({task.key: config}), plan.machine)["main"]
+    run([x], [topi.cumsum(topi.exp(x), 0)], arrays[:1])  # leaves other numbers in the workspace
+
+    assert_same(call(function, program, arrays), interpreted([x, w], [y], arrays), 2e-5)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_costly_function_of_neighbours_is_computed_once_and_stays_right(seed):
+    u = te.placeholder((33, 47))
+
+    def between(i, j):
+        return te.exp(te.sin(u[i, j + 1] - u[i, j]))
+
+    y = te.compute((33, 45), lambda i, j: between(i, j + 1) - between(i, j))
+    plan = schedules.Plan(schedules.Program.from_te([u], [y]), schedules.Machine.of("llvm"))
+    assert "_shifted" in plan.schedule().mod.script()
+    assert_step_as_interpreted([u], y, seed)

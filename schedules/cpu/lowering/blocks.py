@@ -59,6 +59,21 @@ def _in_rings(steps: Steps, sweep: Sweep) -> Steps:
     return Steps(before, steps.after[:-1], homes)
 
 
+def _spread(scratch: Tensor, held: Sequence[Tensor], nests: Sequence[Nest]) -> Tensor:
+    """With a gap after each row, if the rows would otherwise fall in the same sets of the cache."""
+    if len(scratch.shape) < 2:
+        return scratch
+    (*rows, width), itemsize = scratch.shape, numpy_dtype(scratch.dtype).itemsize
+    if not width.is_const or width.value * itemsize % _ALIASING_BYTES:
+        return scratch
+    read = [a.args[-1] for nest in nests for a in nest.reads if a.value in held]
+    written = [a.args[-1] for nest in nests for a in nest.targets if a.value in held]
+    passes_the_end = any(column.hi >= width.value for column in read)  # where it must find zero
+    if passes_the_end or any(expr.op == "floormod" for expr in walk(read + written)):
+        return scratch
+    return Tensor(scratch.name, (*rows, width + 64 // itemsize), scratch.dtype)
+
+
 class _Lowering:
     def __init__(
         self, profile: Profile, blocking: Blocking, machine: Machine, sweep: Sweep | None = None
@@ -69,17 +84,23 @@ class _Lowering:
         self._counters = [
             axis(f"{a.name}_block", (a.extent + (n - 1)) // n) for a, n in self._levels
         ]
-        self._units = element_count([var.extent for var in self._counters[: self._parallel]])
-        self.chunk = axis("chunk", max(min(machine.cores, self._units.hi), 1))
+        self._apart, copies = profile.sharing(blocking)
+        self.chunk = axis("chunk", copies)
 
     def depth(self, depth: int, steps: Steps, facts: Expr) -> Statement:
         scratch = [tensor for tensor, home in steps.scratch.items() if home == depth]
-        shrunk = {tensor: self._shrunk(tensor, depth, steps) for tensor in scratch}
+        nests = [step.nest for part in steps.before[depth:] + steps.after[depth:] for step in part]
+        shrunk = {tensor: self._shrunk(tensor, nests, steps) for tensor in scratch}
         for new, old in steps.overwrites.items():
             if new in shrunk and old in shrunk and shrunk[new].shape == shrunk[old].shape:
                 shrunk[new] = (
                     shrunk[old] if steps.sliced.get(new) == steps.sliced.get(old) else shrunk[new]
                 )
+        spread = {
+            own: _spread(own, [t for t in scratch if shrunk[t] is own], nests)
+            for own in shrunk.values()
+        }
+        shrunk = {tensor: spread[own] for tensor, own in shrunk.items()}
         steps = _rewritten(steps, depth, lambda exprs: build.redirect(exprs, shrunk), shrunk)
         once = (step for step in steps.before[depth] if not step.timing)
         body = [statement for step in once for statement in self._run(step, depth, facts)]
@@ -116,18 +137,24 @@ class _Lowering:
         private = any(self.chunk in t.vars for s in steps.before[-1] for t in s.nest.targets)
         if not uneven and not private:
             return [Grid(counters, body)]
+        names = [a.name for a, _ in self._levels]
+        apart = [c for c, name in zip(counters, names, strict=False) if name in self._apart]
+        counters = [counter for counter in counters if counter not in apart]
+        if not counters:
+            return [Grid(apart, body)]
         # A fixed share of the blocks for each private copy gives the same bits on every run.
-        unit = axis("unit", self._units)
+        units = element_count([counter.extent for counter in counters])
+        unit = axis("unit", units)
         values = index.unravel(unit, [counter.extent for counter in counters])
         for counter, value in reversed(list(zip(counters, values, strict=True))):
             body = [Let(counter, value, body)]
         if uneven:  # neighbouring blocks have about the same work, so threads take them in turns
-            threads, turn = self.chunk.extent, axis("round", self._units)
-            rounds = (self._units - self.chunk + threads - 1) // threads
+            threads, turn = self.chunk.extent, axis("round", units)
+            rounds = (units - self.chunk + threads - 1) // threads
             body = [Let(unit, turn * threads + self.chunk, body)]
-            return [Grid([self.chunk], [Loop(turn, body, const(0), rounds)])]
-        start, stop = (self._units * (self.chunk + n) // self.chunk.extent for n in (0, 1))
-        return [Grid([self.chunk], [Loop(unit, body, start, stop)])]
+            return [Grid([*apart, self.chunk], [Loop(turn, body, const(0), rounds)])]
+        start, stop = (units * (self.chunk + n) // self.chunk.extent for n in (0, 1))
+        return [Grid([*apart, self.chunk], [Loop(unit, body, start, stop)])]
 
     def _parallel_block(self, depth: int, steps: Steps, facts: Expr) -> list[Statement]:
         if depth == self._parallel:
@@ -187,22 +214,12 @@ class _Lowering:
             facts &= (start + part + 1) * chunked[1] <= chunked[0]
         return inside, facts & (start + part < whole.extent)
 
-    def _shrunk(self, tensor: Tensor, depth: int, steps: Steps) -> Tensor:
-        nests = [step.nest for part in steps.before[depth:] + steps.after[depth:] for step in part]
+    def _shrunk(self, tensor: Tensor, nests: Sequence[Nest], steps: Steps) -> Tensor:
         covers = [w.cover or w.index for nest in nests for w in nest.writes if tensor in w.tensors]
         shape = list(tensor.shape)
         for dim in steps.sliced.get(tensor, ()):
             ends = [index.extreme(cover[dim], upper=True) + 1 for cover in covers]
             shape[dim] = functools.reduce(build.maximum, ends)
-        itemsize = numpy_dtype(tensor.dtype).itemsize
-        if (
-            len(shape) > 1
-            and shape[-1].is_const
-            and shape[-1].value * itemsize % _ALIASING_BYTES == 0
-        ):
-            columns = [a.args[-1] for n in nests for a in n.reads + n.targets if a.value is tensor]
-            if not any(expr.op == "floormod" for expr in walk(columns)):
-                shape[-1] += 64 // itemsize
         return Tensor(tensor.name, tuple(shape), tensor.dtype)
 
     def _run(self, step: Step, depth: int, facts: Expr) -> list[Statement]:

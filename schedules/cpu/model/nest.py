@@ -44,6 +44,13 @@ class NestModel:
             return 0.9 if any(placement.step_split[0] in b.slopes for b in bands) else 1 / cores
         share = min(math.ceil(self._units / cores) / math.prod(placement.trips[:parallel]), 1)
         threaded = list(placement.blocks)[:parallel]
+        if parallel > 1 and not placement.profile.independent.issuperset(threaded):
+            apart, team = placement.profile.sharing(placement.blocking)
+            groups = math.prod(
+                math.ceil(n) for a, n in zip(threaded, placement.trips, strict=False) if a in apart
+            )
+            turns = math.ceil(groups * team / cores) * math.ceil(self._units / groups / team)
+            share = min(turns / math.prod(placement.trips[:parallel]), 1)
         if any(name in (band.searched or band.slopes) for band in bands for name in threaded):
             return min(share * (1 + FITTED.unevenness * cores / self._units), 1)
         return share

@@ -43,7 +43,9 @@ class ScratchModel:
         for n, write in enumerate(profile.nest.writes):
             part = share(profile.indexed[n], placement.result_depth(n))
             staged = write.reducer is not None and placement.resumes(n) and placement.is_staged(n)
-            copies = staged * (threads if placement.is_shared(n) else 1)
+            copies = staged * (
+                profile.sharing(placement.blocking)[1] if placement.is_shared(n) else 1
+            )
             copies *= 2 if profile.long_sums[n] else 1  # they are float64
             total += sum(
                 profile.sizes.bytes(t) * part * (copies + (t in self._own)) for t in write.tensors

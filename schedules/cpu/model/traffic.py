@@ -154,7 +154,8 @@ class TrafficModel:
                 elements = sum(map(profile.sizes.elements, write.tensors))
                 each = FITTED.result_staged if placement.is_staged(n) else FITTED.result_in_place
                 if placement.is_shared(n):
-                    cycles += FITTED.result_shared * elements + 300
+                    copies = profile.sharing(placement.blocking)[1] / self._machine.cores
+                    cycles += FITTED.result_shared * elements * copies + 300
                 else:
                     cycles += each * elements / self._machine.cores
                 if profile.is_frugal and placement.is_staged(n) and not placement.is_shared(n):
