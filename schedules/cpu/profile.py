@@ -110,21 +110,19 @@ class Profile:
         self._used: dict[Expr, float] = {}
         self._unmasked: dict[object, tuple[list[Expr], list[Operand]]] = {}
 
-    def sharing(self, blocking: Blocking) -> tuple[list[str], int]:
-        """The parallel axes that are independent, and the threads that each of their blocks gets.
+    def sharing(self, blocking: Blocking) -> tuple[int, int]:
+        """How many outermost parallel axes are independent, and the threads for each block.
 
         Only those threads add to the same results, so that many private copies are enough.
         """
         levels = blocking.levels[: blocking.parallel]
-        apart = [
-            name for name, _ in levels if name in self.independent and name not in self.symbolic
-        ]
+        fixed = self.independent.difference(self.symbolic)
+        apart = list(itertools.takewhile(fixed.__contains__, (name for name, _ in levels)))
         blocks = {name: -(-self.extents[name] // size) for name, size in levels}
         groups = math.prod(blocks.pop(name) for name in apart)
         is_open = any(name in self.symbolic for name in blocks)
-        return apart, _team_size(
-            groups, self.cores if is_open else math.prod(blocks.values()), self.cores
-        )
+        shared = self.cores if is_open else math.prod(blocks.values())
+        return len(apart), _team_size(groups, shared, self.cores)
 
     def names(self, variables: Iterable[Expr]) -> frozenset[str]:
         return frozenset([var.name for var in variables if var.is_axis])

@@ -137,9 +137,7 @@ class _Lowering:
         private = any(self.chunk in t.vars for s in steps.before[-1] for t in s.nest.targets)
         if not uneven and not private:
             return [Grid(counters, body)]
-        names = [a.name for a, _ in self._levels]
-        apart = [c for c, name in zip(counters, names, strict=False) if name in self._apart]
-        counters = [counter for counter in counters if counter not in apart]
+        apart, counters = counters[: self._apart], counters[self._apart :]
         if not counters:
             return [Grid(apart, body)]
         # A fixed share of the blocks for each private copy gives the same bits on every run.

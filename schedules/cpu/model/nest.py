@@ -46,9 +46,7 @@ class NestModel:
         threaded = list(placement.blocks)[:parallel]
         if parallel > 1 and not placement.profile.independent.issuperset(threaded):
             apart, team = placement.profile.sharing(placement.blocking)
-            groups = math.prod(
-                math.ceil(n) for a, n in zip(threaded, placement.trips, strict=False) if a in apart
-            )
+            groups = math.prod(map(math.ceil, placement.trips[:apart]))
             turns = math.ceil(groups * team / cores) * math.ceil(self._units / groups / team)
             share = min(turns / math.prod(placement.trips[:parallel]), 1)
         if any(name in (band.searched or band.slopes) for band in bands for name in threaded):

@@ -32,7 +32,7 @@ def fit(function: Smooth, low: float, high: float, degree: int) -> Sequence[floa
                 differences[n] = (differences[n] - differences[n - 1]) / (nodes[n] - nodes[n - gap])
         total: list[Decimal] = []
         for node, difference in zip(nodes[::-1], differences[::-1], strict=True):
-            pairs = zip([difference, *total], [*total, 0], strict=True)
+            pairs = zip([difference, *total], [*total, Decimal(0)], strict=True)
             total = [shifted - node * own for shifted, own in pairs]
     return list(map(float, total))
 
