@@ -16,9 +16,10 @@ from sides import median_seconds
 from tvm import te
 
 import tuner
-from adjoint.ir.expr import is_float, walk
+from adjoint.ir import build
+from adjoint.ir.expr import Expr, is_float, walk
 from schedules import Machine, Plan, Program
-from schedules.nests.masks import live_points, masks_in
+from schedules.nests.masks import density, live_points, masks_in
 from schedules.nests.nest import Nest
 from schedules.space import GroupTask
 from schedules.work import POLYNOMIAL, Sizes, op_cost
@@ -52,7 +53,9 @@ def describe(case: Case) -> Row:
 
 def _least_seconds(nest: Nest, machine: Machine, sizes: Sizes) -> tuple[float, str]:
     """And what sets them. A function such as tanh counts as one exponential."""
-    points, rate = live_points(nest.axes, masks_in(nest.where), sizes), limits.fma_rate(machine)
+    inside = min((_share_inside(read, sizes) for read in nest.reads), default=1.0)
+    points = inside * live_points(nest.axes, masks_in(nest.where), sizes)
+    rate = limits.fma_rate(machine)
     own = [e for e in walk(nest.values) if e.vars.issuperset(nest.axes) and e.tensors and e.args]
     own = [e for e in own if e.op not in ("load", "neg") and any(is_float(a.dtype) for a in e.args)]
     functions = sum(op_cost(e) >= POLYNOMIAL and e.op != "rsqrt" for e in own)
@@ -64,6 +67,11 @@ def _least_seconds(nest: Nest, machine: Machine, sizes: Sizes) -> tuple[float, s
     loaded = sum(min(sizes.elements(tensor), points) for tensor in nest.inputs) / rate
     by_units = fused, "exp" if functions / exp_rate(machine) > products / rate else "FMA"
     return max(by_units, (issued, "arithmetic"), (loaded, "loads"))
+
+
+def _share_inside(read: Expr, sizes: Sizes) -> float:
+    """A schedule may skip the points that read padding."""
+    return density([c for c in build.conjuncts(build.in_bounds(read)) if not c.tensors], sizes)
 
 
 @functools.cache

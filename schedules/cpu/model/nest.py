@@ -11,6 +11,7 @@ from schedules.cpu.placement import Placement
 from schedules.learned import trees_for
 from schedules.machine import Machine
 
+_MOST_POINTS_LEARNED = 2e8  # the trees trained on smaller nests, and mislead on large products
 _CODE_WORTH_ITS_TIME = 40_000  # instructions whose compiling is as bad as running twice as long
 
 
@@ -94,7 +95,9 @@ class NestModel:
     @functools.cached_property
     def predicted(self) -> float:
         """The cycles as the learned model corrects them. Of equal times, less code wins."""
-        factor = trees_for("cpu").factor(self.features())
+        profile = self.placement.profile
+        is_familiar = profile.sizes.points(profile.nest.axes) <= _MOST_POINTS_LEARNED
+        factor = trees_for("cpu").factor(self.features()) if is_familiar else 1.0
         return self.cycles * factor * (1 + self._code / _CODE_WORTH_ITS_TIME)
 
     def features(self) -> dict[str, float]:
