@@ -53,18 +53,15 @@ def test_it_runs_fresh_cached_and_pickled(kernel):
 def test_equal_kernels_are_compiled_once():
     y = x = te.placeholder((256, 256))
     for _ in range(5):
-        y = topi.matmul(x, y, transp_b=True)
-    kernel, array = (
-        tuner.compile([x], [y]),
-        np.random.default_rng(0).standard_normal((256, 256), "f"),
-    )
+        y = topi.matmul(y, y, transp_b=True)
+    kernel = tuner.compile([x], [y])
+    array = np.random.default_rng(0).standard_normal((256, 256), "f") / 32
 
-    assert kernel.source().count("call i32 @part_") > kernel.source().count(
-        "define dllexport i32 @part_"
-    )
+    source = kernel.source()
+    assert source.count("call i32 @part_") > source.count("define dllexport i32 @part_")
     exact = array.astype("d")
     for _ in range(5):
-        exact = array @ exact.T
+        exact = exact @ exact.T
     np.testing.assert_allclose(kernel(array)[0], exact, atol=1e-5 * np.abs(exact).max())
 
 
