@@ -9,6 +9,7 @@ import tvm
 from tvm import te, topi
 
 import tuner
+from schedules import Machine, Plan, Program
 from tuner.host.linking import modules_in
 
 WIDTHS = 96, 160, 160, 160, 160, 112, 80
@@ -57,8 +58,8 @@ def test_equal_kernels_are_compiled_once():
     kernel = tuner.compile([x], [y])
     array = np.random.default_rng(0).standard_normal((256, 256), "f") / 32
 
-    source = kernel.source()
-    assert source.count("call i32 @part_") > source.count("define dllexport i32 @part_")
+    keys = [task.key for task in Plan(Program.from_te([x], [y]), Machine.of("llvm")).tasks]
+    assert kernel.source().count("define dllexport i32 @part_") == len(set(keys)) < len(keys)
     exact = array.astype("d")
     for _ in range(5):
         exact = exact @ exact.T
