@@ -334,3 +334,20 @@ def test_a_costly_function_of_neighbours_is_computed_once_and_stays_right(seed):
     plan = schedules.Plan(schedules.Program.from_te([u], [y]), schedules.Machine.of("llvm"))
     assert "_shifted" in plan.schedule().mod.script()
     assert_step_as_interpreted([u], y, seed)
+
+
+@pytest.mark.parametrize(("cores", "block"), [(2, 2411), (3, 2011)])
+def test_threads_may_cut_a_block_into_as_many_parts_as_there_are_blocks(cores, block):
+    a, b, k = te.placeholder((4700, 5)), te.placeholder((499, 5)), te.reduce_axis((0, 5))
+    scores = te.compute((4700, 499), lambda i, j: te.sum(te.abs(a[i, k] - b[j, k]), k))
+    step = tuner.training_step([a, b], topi.sum(topi.sin(scores), 1))
+    program, arrays = (
+        schedules.Program.from_te(*step),
+        [normal(4700, 5), normal(499, 5), normal(4700)],
+    )
+    plan = schedules.Plan(program, schedules.Machine.of({"kind": "llvm", "num-cores": cores}))
+    (task,) = plan.tasks
+    config = task.default() | {"parallel": [], "serial": [["g0", block]]}
+    function = schedules.build(plan.schedule({task.key: config}), plan.machine)["main"]
+
+    assert_same(call(function, program, arrays), interpreted(*step, arrays), 2e-5)

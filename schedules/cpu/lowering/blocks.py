@@ -167,7 +167,7 @@ class _Lowering:
         whole, rest = _full_blocks(a.extent, size)
         if rest.equals(0):
             return block(counter * size, const(size))
-        full = axis(f"{a.name}_full", whole)
+        full = axis(f"{a.name}_share", whole)  # a serial loop around it may cut the same axis
         complete = [Let(full, counter, block(full * size, const(size)))]
         return [If(counter < whole, complete, block(whole * size, rest))]
 
