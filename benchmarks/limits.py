@@ -79,7 +79,7 @@ def _spread(schedule: s_tir.Schedule, loop: Any, machine: Machine) -> None:
 
 
 def _build(schedule: s_tir.Schedule, machine: Machine) -> Any:
-    module = tirx.build(schedule.mod, tvm.target.Target(machine.target))
+    module = tirx.build(schedule.mod, machine.tvm_target)
     return module if module.imports else hooked(module, module.inspect_source("ll"))
 
 

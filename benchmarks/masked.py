@@ -16,7 +16,7 @@ def dots(q, k):
 
 def attend(scores, v, allowed):
     def masked(h, i, j):
-        return te.if_then_else(allowed(i, j), scores[h, i, j], tirx.const(-math.inf, v.dtype))
+        return te.if_then_else(allowed(i, j), scores[h, i, j], tirx.const(-math.inf, scores.dtype))
 
     weights, j = topi.nn.softmax(te.compute(scores.shape, masked)), te.reduce_axis((0, v.shape[1]))
     return te.compute(v.shape, lambda h, i, d: te.sum(weights[h, i, j] * v[h, j, d], j), "mixed")
@@ -33,7 +33,8 @@ def window_attention(q, k, v):
 def capped_alibi_attention(q, k, v, slopes):
     capped = CAP * topi.tanh(dots(q, k) / CAP)
     biased = te.compute(capped.shape, lambda h, i, j: capped[h, i, j] - slopes[h] * (i - j))
-    return attend(biased, v, lambda i, j: j <= i)
+    mixed = attend(biased, v, lambda i, j: j <= i)  # the bias is float32, whatever the inputs are
+    return mixed if mixed.dtype == v.dtype else topi.cast(mixed, v.dtype)
 
 
 def linear_cross_entropy(x, w, labels):

@@ -15,7 +15,9 @@ from adjoint.ir.stage import Opaque
 from schedules.code.function import FunctionBuilder
 from schedules.code.statements import Block, Statement
 from schedules.fingerprint import fingerprint
+from schedules.frontend.program import Program
 from schedules.fusion.groups import Group
+from schedules.fusion.pipeline import OwnPasses
 from schedules.fusion.scans.consumers import Breadth
 from schedules.machine import Machine
 from schedules.task import Config, Task
@@ -39,6 +41,9 @@ class Backend:
     """Cuts a group into those that the target runs as one task each."""
     part: Callable[[Sequence[Tensor], Sequence[Expr], Block], FunctionBuilder] | None = None
     """The TIR of a function that the entry point can `Call`, if the target has such."""
+    passes: Callable[[Program, Machine, Config, Sizes], OwnPasses] = lambda *_: OwnPasses()
+    knobs: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    """The fusion knobs of those passes."""
     skips_tiles: bool = False
     """Whether any nest with a mask, a map too, leaves out the tiles that it rules out."""
     fusion: Mapping[str, object] = field(default_factory=dict)

@@ -17,6 +17,9 @@ from adjoint.ir.tvm import private
 from schedules.gpus import architectures
 from schedules.resources import available_cores
 
+TF32 = "tf32"
+"""A key of a CUDA target that is ours, not TVM's: float32 products may keep fewer bits."""
+
 _TYPICAL_CACHES = {1: 32 * 2**10, 2: 512 * 2**10}
 _EMITTED = re.compile(
     "s?sse|avx|fma|f16c|bmi|lzcnt|popcnt|movbe|gfni|xop|tbm|egpr|neon|sve|fullfp16|bf16|dotprod"
@@ -63,6 +66,8 @@ class Machine:
             raise ValueError(f"the target kind must be 'llvm' or 'cuda', not {spec.get('kind')!r}")
         elif "arch" not in spec:
             spec["arch"] = _arch_of(0)
+        if spec["kind"] == "cuda" and spec.pop(TF32, False):
+            spec[TF32] = True
         return _describe(json.dumps(spec, sort_keys=True))
 
     @property
@@ -70,8 +75,16 @@ class Machine:
         return dict(json.loads(self.description))
 
     @property
+    def tvm_target(self) -> tvm.target.Target:
+        return _parse(_for_tvm(self.target))
+
+    @property
     def kind(self) -> str:
         return "cuda" if self.target["kind"] == "cuda" else "cpu"
+
+
+def _for_tvm(spec: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in spec.items() if (spec["kind"], key) != ("cuda", TF32)}
 
 
 def _parse(target: Any) -> tvm.target.Target:
@@ -125,7 +138,7 @@ def _arch_of(gpu: int) -> str:
 @functools.cache
 def _describe(description: str) -> Machine:
     spec = json.loads(description)
-    target = _parse(spec)
+    target = _parse(_for_tvm(spec))
     if spec["kind"] == "cuda":
         return Machine(description, 1, frozenset(), 16, 16, *_TYPICAL_CACHES.values())
     if spec["num-cores"] < 1:

@@ -21,7 +21,7 @@ from schedules.frontend.index_checks import data_checks, size_checks
 from schedules.frontend.program import Program
 from schedules.fusion.greedy import each
 from schedules.fusion.groups import Group
-from schedules.fusion.masks.spreading import Masked, spread_masks
+from schedules.fusion.masks.spreading import Masked, Reach, spread_masks
 from schedules.fusion.pipeline import Appetite, fuse, knobs_of
 from schedules.machine import Machine
 from schedules.task import Config, ConfigError, Task
@@ -42,7 +42,7 @@ class Plan:
     ) -> None:
         self.program, self.machine = program, machine
         self._backend = backend_for(machine)
-        self._knobs = knobs_of(program)
+        self._knobs = {**knobs_of(program), **self._backend.knobs}
         defaults = {knob: choices[0] for knob, choices in self._knobs.items()}
         self.fusion: Config = {**defaults, **self._backend.fusion, **(fusion or {})}
         for knob, choice in self.fusion.items():
@@ -55,18 +55,25 @@ class Plan:
         self._checking, self._flags = data_checks(program)
         checked = (t for t in self._checking.inputs if t not in program.inputs + program.outputs)
         self._main = replace(program, outputs=(*program.outputs, *checked))
-        self.masked = self._masked(self._main, speculates=self._backend.skips_tiles)
+        self._passes = self._backend.passes(program, machine, self.fusion, self.sizes)
+        self._spreads_masks = self._backend.skips_tiles or self._passes.wants_masks()
+        self.masked = self._masked(self._main, speculates=self._spreads_masks)
         self.tasks = self._fused(self.masked.program)
 
     def _masked(self, program: Program, speculates: bool) -> Masked:
-        return spread_masks(program, self.sizes, self._backend.skips_tiles, speculates)
+        reach = Reach.ALL if self._backend.skips_tiles else Reach.REDUCTIONS
+        return spread_masks(
+            program, self.sizes, reach if self._spreads_masks else Reach.NONE, speculates
+        )
 
     def _tasks(self, program: Program) -> list[Task]:
         return self._fused(self._masked(program, speculates=False).program)
 
     def _fused(self, program: Program) -> list[Task]:
         backend, machine, sizes = self._backend, self.machine, self.sizes
-        appetite = Appetite(backend.workers(machine), backend.breadth(machine), backend.skips_tiles)
+        appetite = Appetite(
+            backend.workers(machine), backend.breadth(machine), backend.skips_tiles, self._passes
+        )
         steps = fuse(program, self.fusion, sizes, appetite)
         steps = each(steps, Group, lambda group: backend.regroup(group, machine, sizes))
         needed = set(program.outputs).union(*(step.inputs for step in steps))

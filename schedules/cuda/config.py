@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from schedules.cuda.gpu import EXPECTED
@@ -84,29 +83,3 @@ class Stepping(NamedTuple):
             return Stepping(positive(config["threads"]), slices)
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"not a config of a CUDA scan: {error!r}") from None
-
-
-@dataclass(frozen=True)
-class WarpTiling:
-    """A contraction on tensor cores. Pairs are (rows, columns); a fragment is 16 by 16."""
-
-    warps: tuple[int, int]
-    fragments: tuple[int, int]  # of one warp
-    depth: int  # fragments along the reduction in one shared tile
-    blocks: int  # that share out the reduction
-    buffers: int
-
-    def to_json(self) -> Config:
-        pairs = {"warps": list(self.warps), "fragments": list(self.fragments)}
-        counts = {"depth": self.depth, "blocks": self.blocks, "buffers": self.buffers}
-        return {"tensor_cores": pairs | counts}
-
-    @staticmethod
-    def from_json(config: Config) -> WarpTiling:
-        try:
-            knobs = config["tensor_cores"]
-            (a, b), (c, d) = (map(positive, knobs[knob]) for knob in ("warps", "fragments"))
-            counts = [positive(knobs[knob]) for knob in ("depth", "blocks", "buffers")]
-        except (KeyError, TypeError, ValueError) as error:
-            raise ConfigError(f"not a tensor-core config: {error!r}") from None
-        return WarpTiling((a, b), (c, d), *counts)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from adjoint.ir.expr import numpy_dtype
 from schedules.gpus import capability
-from schedules.machine import Machine
+from schedules.machine import TF32, Machine
 
 WARP = 32
 ALIGNMENT = 16
@@ -18,6 +18,8 @@ EXPECTED = 0
 """As a count of resident blocks: as many as the hardware model expects to fit."""
 
 _STATIC_SHARED_BYTES = 48 * 2**10
+_OPT_IN_KILOBYTES = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+_FEWEST_OPT_IN_KILOBYTES = 99  # from sm_80 on
 _MOST_THREADS = 1024
 _REGISTER_FILE = 2**16
 
@@ -41,6 +43,8 @@ class Gpu:
     block_threads: int
     block_shared_bytes: int
     block_registers: int
+    dynamic_shared_bytes: int  # for a kernel that asks for more than the usual
+    tf32: bool  # whether float32 products may keep fewer bits
 
     multiprocessors: int
     clock: float
@@ -61,13 +65,18 @@ class Gpu:
         if arch < min(_CARDS):
             raise ValueError(f"CUDA 13 compiles for sm_{min(_CARDS)} and later, not for sm_{arch}")
         threads = [target.get(key, _MOST_THREADS) for key in _THREAD_LIMITS]
+        card = _CARDS[max(known for known in _CARDS if known <= arch)]
         shared = target.get("max_shared_memory_per_block", _STATIC_SHARED_BYTES)
+        most = _OPT_IN_KILOBYTES.get(arch, _FEWEST_OPT_IN_KILOBYTES) * 2**10
         return Gpu(
             arch,
             min(_MOST_THREADS, *threads),
             min(_STATIC_SHARED_BYTES, shared),
             target.get("registers_per_block", _REGISTER_FILE),
-            *_CARDS[max(known for known in _CARDS if known <= arch)],
+            # A device reports the usual 48 KB, whatever a kernel may ask of it.
+            most if shared == _STATIC_SHARED_BYTES else min(shared, most),
+            bool(target.get(TF32)),
+            *card,
         )
 
     @property

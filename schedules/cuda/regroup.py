@@ -7,7 +7,6 @@ so what one nest computes for a row or a point is in the right thread for the ne
 from collections.abc import Sequence
 
 from adjoint.ir.expr import Expr, axis
-from schedules.cuda.contraction import Contraction
 from schedules.cuda.gpu import Gpu
 from schedules.cuda.ragged import Ragged
 from schedules.fusion.axes import coalesce
@@ -85,7 +84,7 @@ def _pays(nests: Sequence[Nest], rows: Sequence[Expr], gpu: Gpu, sizes: Sizes) -
     if all(map(_streams, large)):
         return True
     # A contraction needs a tiling of its own, but takes in the work that follows on its results.
-    alone = len(large) == 1 and large[0] is nests[0] and Contraction.of(nests[0], sizes) is None
+    alone = len(large) == 1 and large[0] is nests[0]
     return alone and sizes.points(rows) >= length
 
 

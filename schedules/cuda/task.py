@@ -7,7 +7,6 @@ from typing import Any
 from adjoint.ir.expr import Tensor, const
 from schedules.backend import Backend
 from schedules.code.statements import Allocate, Block, Statement, cell
-from schedules.cuda.contraction import Contraction
 from schedules.cuda.emit.compiler import build_cuda
 from schedules.cuda.emit.function import CudaFunctionBuilder
 from schedules.cuda.emit.statements import Report
@@ -20,7 +19,10 @@ from schedules.cuda.spaces.ragged import RaggedSpace
 from schedules.cuda.spaces.seeded import SeededSpace
 from schedules.cuda.spaces.sweeps import SweepSpace
 from schedules.cuda.spaces.tiled import TiledSpace
-from schedules.cuda.spaces.wmma import TensorSpace
+from schedules.cuda.tensor.chain import Chain
+from schedules.cuda.tensor.planning.passes import KNOBS, TensorPasses
+from schedules.cuda.tensor.recipe import Recipe
+from schedules.cuda.tensor.space import TensorSpace
 from schedules.fusion.groups import Group
 from schedules.fusion.scans.consumers import Breadth
 from schedules.fusion.scans.sweep import Sweep
@@ -42,25 +44,40 @@ class CudaTask(GroupTask):
         first, *others = self.group.nests
         if not others and (ragged := Ragged.of(first, self._sizes)):
             return [RaggedSpace(ragged, self._gpu, self._sizes)]
-        spaces: list[SeededSpace[Any]] = [
-            TiledSpace(Profile(self.group, self.outputs, self._gpu, self._sizes))
-        ]
-        if not others and (contraction := Contraction.of(first, self._sizes)):
-            spaces.append(TensorSpace(contraction, self._gpu, self._sizes))
-        return [space for space in spaces if space.starts]
+        return [TiledSpace(Profile(self.group, self.outputs, self._gpu, self._sizes))]
 
     def lower(self, config: Config) -> Statement:
         space, point = self.parse(config)
         results = Results()
-        kernel = space.lower(point, results)
-        body = [*map(self._helper, results.fills), kernel, *map(self._helper, results.collections)]
-        private = [tensor for tensor in self.group.outputs if tensor not in self.outputs]
-        return Allocate([*private, *results.scratch], body)
+        results.scratch += [tensor for tensor in self.group.outputs if tensor not in self.outputs]
+        return _with_helpers(space.lower(point, results), results, self._gpu, self._sizes)
 
-    def _helper(self, nest: Nest) -> Statement:
+
+class ChainTask(GroupTask):
+    def __init__(
+        self, chain: Chain, outputs: tuple[Tensor, ...], machine: Machine, sizes: Sizes
+    ) -> None:
+        self._chain, self._gpu, self._sizes = chain, Gpu.of(machine), sizes
+        super().__init__(chain, chain.inputs, outputs, chain.summary)
+
+    def make_spaces(self) -> list[TensorSpace]:
+        return [TensorSpace(Recipe.valid(self._chain), self._gpu, self._sizes)]
+
+    def lower(self, config: Config) -> Statement:
+        space, point = self.parse(config)
+        results = Results()
+        kernel = space.lowered(point, self.outputs, results)
+        return _with_helpers(kernel, results, self._gpu, self._sizes)
+
+
+def _with_helpers(kernel: Statement, results: Results, gpu: Gpu, sizes: Sizes) -> Statement:
+    def helper(nest: Nest) -> Statement:
         group = canonical(Group.of(nest.without_unit_axes()))
-        space = TiledSpace(Profile(group, nest.outputs, self._gpu, self._sizes, splits=False))
+        space = TiledSpace(Profile(group, nest.outputs, gpu, sizes, splits=False))
         return space.lower(space.starts[0], Results())
+
+    after = [*results.collections, *results.followers]
+    return Allocate(results.scratch, [*map(helper, results.fills), kernel, *map(helper, after)])
 
 
 class SweepTask(GroupTask):
@@ -77,7 +94,11 @@ class SweepTask(GroupTask):
         return self._space.lowered(self._space.parse(config), self.outputs)
 
 
-def _task(group: Group, outputs: tuple[Tensor, ...], machine: Machine, sizes: Sizes) -> Task:
+def _task(
+    group: Group | Chain, outputs: tuple[Tensor, ...], machine: Machine, sizes: Sizes
+) -> Task:
+    if isinstance(group, Chain):
+        return ChainTask(group, outputs, machine, sizes)
     if isinstance(group, Sweep):
         return SweepTask(group, outputs, machine, sizes)
     return CudaTask(group, outputs, machine, sizes)
@@ -96,5 +117,7 @@ BACKEND = Backend(
     compiler=lambda module, machine: functools.partial(build_cuda, module, machine),
     reporting=_reporting,
     regroup=regroup,
+    passes=TensorPasses,
+    knobs=KNOBS,
     fusion={"recompute": 100},  # a GPU does about that many operations while it stores a value
 )

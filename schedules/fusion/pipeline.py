@@ -59,16 +59,38 @@ def knobs_of(program: Program) -> dict[str, tuple[Any, ...]]:
     return KNOBS | (SCAN_KNOBS if program.states else {})
 
 
+class OwnPasses:
+    """A target's chance to take parts of a program for kernels of its own, which others leave alone."""
+
+    def wants_masks(self) -> bool:
+        """Whether such kernels would skip the tiles that a mask rules out."""
+        return False
+
+    def takes(self, nest: Nest) -> bool:
+        """Whether such a kernel computes this nest as it is, masks and all."""
+        return False
+
+    def on_stages(self, graph: Nodes, outputs: Collection[Tensor]) -> Nodes:
+        """Before any map is inlined."""
+        return graph
+
+    def on_nests(self, flows: Sequence[Flow]) -> Sequence[Flow]:
+        """Before any nests are merged."""
+        return flows
+
+
 class Appetite(NamedTuple):
     """What a target wants of its groups."""
 
     workers: int  # independent blocks
     breadth: Breadth
     masked_maps: bool
+    passes: OwnPasses
 
 
 def fuse(program: Program, knobs: Config, sizes: Sizes, appetite: Appetite) -> list[Flow]:
     graph = sink_sparse_sums(prepared(program), {*program.outputs, *program.states}, sizes)
+    graph = appetite.passes.on_stages(graph, program.outputs)
     graph = recompute.share(graph, sizes, _largest_scratch(program, sizes))
     groups = _fused(graph, program, knobs, sizes, appetite, forced=())
     # A map far larger than the arguments is recomputed, however costly, if it would reach memory.
@@ -94,13 +116,13 @@ def _fused(
     forced: Collection[Tensor],
 ) -> list[Flow]:
     outputs, states = frozenset([*program.outputs, *program.states]), program.states
-    workers, breadth, masked_maps = appetite
+    workers, breadth, masked_maps, passes = appetite
     graph = recompute.inline(graph, outputs, sizes, knobs["recompute"], forced)
     graph = mapped(mapped(mapped(graph, simplify.tidy), without_repeated_masks), skip_gaps)
     if knobs.get("chunks"):
         graph, states = cut_into_chunks(graph, states, program.outputs, sizes, breadth.points)
         outputs = frozenset([*program.outputs, *states])
-    graph = graph if states else route_rows(graph, sizes, masked_maps)
+    graph = graph if states else route_rows(graph, sizes, masked_maps, passes.takes)
     graph = factor_sums(stack_scatters(graph, outputs, sizes), sizes)
     largest = _largest_scratch(program, sizes)
     graph = expanded(graph, lambda stage: recompute.outline(stage, sizes, largest))
@@ -108,7 +130,8 @@ def _fused(
     graph = fold_copies(deduplicate(graph, outputs), outputs)
 
     def improved(nest: Nest) -> Nest:
-        return split_divided(solve_one_hot(walk_forwards(nest) if states else nest, sizes))
+        nest = walk_forwards(nest) if states else nest
+        return split_divided(nest if passes.takes(nest) else solve_one_hot(nest, sizes))
 
     def nests_of(stage: Stage) -> list[Nest]:
         is_scratch = masked_maps and stage.outputs[0] not in outputs
@@ -118,6 +141,7 @@ def _fused(
     flows = fold_rearrangements(each(flows, Stage, nests_of), outputs)
     if states:
         flows = _filled_loops(flows, program, knobs, sizes, breadth)
+    flows = list(passes.on_nests(flows))
     if knobs["siblings"] != "apart":
         flows = merge_siblings(flows, outputs, sizes, crossed=knobs["siblings"] == "crossed")
     flows = each(flows, Nest, lambda nest: [Group.of(nest)])

@@ -15,7 +15,7 @@ from adjoint.ir import build, index, reducers
 from adjoint.ir.expr import INDEX, TRUE, Expr, Tensor, axis, const, loads
 from adjoint.ir.scan import axes_over, indices_of
 from adjoint.ir.stage import Nodes, Stage, expanded
-from schedules.nests.nest import element_count
+from schedules.nests.nest import Nest, element_count
 from schedules.work import Sizes
 
 _SMALLEST_MATRIX = 1024
@@ -34,12 +34,21 @@ class _Choice(NamedTuple):
     compared: Expr | None = None  # in a sum that compares the key with this axis
 
 
-def route_rows(graph: Nodes, sizes: Sizes, skips_tiles: bool) -> Nodes:
-    """Equal choices make equal stages, which are merged later."""
+def route_rows(
+    graph: Nodes, sizes: Sizes, skips_tiles: bool, skips_in: Callable[[Nest], bool]
+) -> Nodes:
+    """Equal choices make equal stages, which are merged later.
+
+    A target that does not always skip tiles may still do so in some nests.
+    """
 
     def routed(stage: Stage) -> list[Stage]:
-        choice = next((c for c in _choices(stage) if _pays(stage, c, sizes)), None)
-        return _Router(choice, sizes).stages_for(stage, skips_tiles) if choice else [stage]
+        if not (choice := next((c for c in _choices(stage) if _pays(stage, c, sizes)), None)):
+            return [stage]
+        stages = _Router(choice, sizes).stages_for(stage, skips_tiles=True)
+        if skips_tiles or any(skips_in(Nest.of(new)) for new in stages[-2:]):
+            return stages
+        return _Router(choice, sizes).stages_for(stage, skips_tiles=False)
 
     return expanded(graph, routed)
 
@@ -205,7 +214,7 @@ class _Router:
             if _is_weight(read, choice):
                 moved[read] = build.substitute(read, {choice.key: self._owner(tile)})
             elif skips_tiles and all(n.is_const for n in self._shape):
-                continue  # a CPU kernel gathers it as it packs
+                continue  # the kernel gathers it as it packs
             else:
                 own = [
                     a for at in read.args for a in stage.axes + stage.reduce_axes if a in at.vars

@@ -72,7 +72,7 @@ int cuModuleGetFunction(void** function, void* module, const char* name) {
 }
 int cuLaunchKernelEx(const unsigned* config, void (*entry)(int64_t*), int64_t* addresses) {
   std::lock_guard<std::mutex> alone(launching);
-  return emulator_launch(entry, addresses, config[0], config[3]) ? LAUNCH_FAILED : 0;
+  return emulator_launch(entry, addresses, config[0], config[3], config[6]) ? LAUNCH_FAILED : 0;
 }
 
 const char* cudaGetErrorName() { return "a mock's error"; }

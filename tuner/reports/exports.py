@@ -124,7 +124,6 @@ def _write_code(records: Sequence[Record], folder: Path, format: str) -> None:
 
 
 def _write_database(records: Sequence[Record], folder: Path) -> None:
-    import tvm
     from tvm.s_tir import meta_schedule
 
     from tuner.building.compiler import configs_of, resolve
@@ -148,7 +147,7 @@ def _write_database(records: Sequence[Record], folder: Path) -> None:
             workload = database.commit_workload(plan.workload(configs))
             schedule = plan.schedule(configs)
             schedule.get_sblock("root")  # TVM passes over a record whose trace is empty
-            trace, target = schedule.trace, tvm.target.Target(machine.target)
+            trace, target = schedule.trace, machine.tvm_target
             database.commit_tuning_record(
                 meta_schedule.database.TuningRecord(trace, workload, step.times, target)
             )

@@ -17,7 +17,7 @@ PIPELINE = "te-adjoint-cuda"
 
 def build_cuda(module: tvm.IRModule, machine: Machine) -> Any:
     toolchain.install()
-    target = tvm.target.Target(machine.target)
+    target = machine.tvm_target
     with target:
         return tirx.build(module, target, PIPELINE)
 
@@ -29,7 +29,6 @@ def _pipeline() -> tuple[Any, Any, Any]:
         # Without this, a loop that lacks its threads would silently read GPU memory on the host.
         tirx.transform.VerifyMemory(),
         tirx.transform.AnnotateEntryFunc(),
-        s_tir.transform.InferFragment(),
         tirx.transform.SplitHostDevice(),
         tvm.ir.transform.module_pass(lambda module, _: with_twins(module), opt_level=0),
         tirx.transform.MakePackedAPI(),

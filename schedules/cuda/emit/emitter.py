@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tvm import ir, tirx
+from tvm.backend.cuda.op import cuda_cvta_generic_to_shared
 from tvm.backend.cuda.ptx import PTXNamespace
 
 from adjoint.ir import build
-from adjoint.ir.expr import INDEX, TRUE, Expr, is_float, numpy_dtype
+from adjoint.ir.expr import INDEX, TRUE, Expr, const, is_float, numpy_dtype
 from adjoint.ir.numeric import INTRINSICS
 from adjoint.ir.tvm import to_tir
 from schedules.code.values import (
@@ -21,13 +22,20 @@ from schedules.code.values import (
     storage_dtype,
     vector_type,
 )
-from schedules.cuda.emit.statements import vector_of
+from schedules.cuda.emit.statements import Address, Ptx, pack, vector_of
 from schedules.cuda.gpu import Gpu
 from schedules.nests.nest import element_count
 
 # TVM's own rules for these would pick approximations, such as __expf.
 _LIBRARY = {name: name for name in INTRINSICS if name != "isnan"} | {"round": "rint"}
 _PTX = PTXNamespace()
+_INSTRUCTIONS = {
+    "rough_exp2": "ex2.approx.ftz.f32",
+    "rough_tanh": "tanh.approx.f32",
+    "rough_reciprocal": "rcp.approx.ftz.f32",
+    "pack_float16": "cvt.rn.f16x2.f32",
+    "pack_bfloat16": "cvt.rn.bf16x2.f32",
+}
 _PRINTED_DIGITS = 15  # of a float64 constant in TVM's source
 
 
@@ -46,6 +54,16 @@ class CudaEmitter(ValueEmitter):
                 return 1 / (1 + build.call("exp", -x))
             case Expr("ldexp", (x, n)):
                 return x * build.call("exp2", build.cast(n, x.dtype))
+            case Expr("cast", (x,)) if expr.dtype == "bfloat16" and self._gpu.arch >= 80:
+                word = pack(build.cast(x, "float32"), const(0, "float32"), expr.dtype)
+                return build.call("reinterpret", build.cast(word, "uint16"), dtype=expr.dtype)
+            case Expr("pack_float16", pair) if self._gpu.arch < 80:
+                halves = (
+                    build.call("reinterpret", build.cast(x, "float16"), dtype="uint16")
+                    for x in pair
+                )
+                low, high = (build.cast(half, "uint32") for half in halves)
+                return build.call("bitor", low, build.call("shl", high, const(16, "uint32")))
         return None if self._keeps_nan(expr) else super().expand(expr)
 
     def width(self, *exprs: Expr) -> str:
@@ -81,10 +99,13 @@ class CudaEmitter(ValueEmitter):
                 args = [
                     a if e.is_const else self.bind(a) for e, a in zip(expr.args, args, strict=True)
                 ]
+            case "base":  # of an array in shared memory, in units of 16 bytes
+                start = tirx.op.address_of(tirx.BufferLoad(self.buffers[expr.value], [0]))
+                return convert(cuda_cvta_generic_to_shared(start) >> 4, "int32")
             case op if self._keeps_nan(expr):
-                result = self.in_register(args[0])
-                self.statements.append(tirx.Evaluate(getattr(_PTX, op).NaN.f32(result, *args)))
-                return result
+                return self._result_of(f"{op}.NaN.f32", expr.dtype, args)
+            case op if op in _INSTRUCTIONS:  # of which those that pack take the high half first
+                return self._result_of(_INSTRUCTIONS[op], expr.dtype, args[::-1])
             case op if op in _LIBRARY and is_float(expr.dtype):
                 suffix = "" if expr.dtype == "float64" else "f"
                 return _pure(expr.dtype, _LIBRARY[op] + suffix, *args)
@@ -92,6 +113,24 @@ class CudaEmitter(ValueEmitter):
         # C computes with short integers as ints: only an assignment wraps them.
         short = "int" in expr.dtype and numpy_dtype(expr.dtype).itemsize < 4
         return self.bind(value) if short else value
+
+    def _result_of(self, instruction: str, dtype: str, args: Sequence[Any]) -> Any:
+        result = self.in_register(to_tir.constant(0, dtype))
+        self.statements.append(tirx.Evaluate(_PTX[instruction](result, *args)))
+        return result
+
+    def issue(self, ptx: Ptx) -> None:
+        self.statements.append(tirx.Evaluate(_PTX[ptx.name](*map(self._operand, ptx.operands))))
+
+    def _operand(self, operand: Expr | Address | int) -> Any:
+        match operand:
+            case int():
+                return operand
+            case Address(cell):
+                return self.address(cell, self.prepare([cell.args[0]])[0])
+            case Expr("load", (position, _)):
+                return tirx.BufferLoad(self.buffers[operand.value], [position.value])
+        return self.scalar(operand)
 
     def assign(self, pairs: Sequence[tuple[Expr, Expr]]) -> None:
         prepared = iter(self.prepare([e for left, value in pairs for e in (*left.args, value)]))

@@ -1,24 +1,24 @@
 """Loop programs to TIR for a GPU."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import ir, tirx
 
-from adjoint.ir.expr import Expr, Tensor, axis
+from adjoint.ir.expr import TRUE, Expr, Tensor, axis
 from adjoint.ir.stage import Opaque
 from schedules.code.buffers import declare_buffer
 from schedules.code.function import FunctionBuilder, sblock, sequence
-from schedules.code.statements import Block, Perform
+from schedules.code.statements import Block, Grid, If, Perform
 from schedules.code.storage import Slot
 from schedules.code.values import storage_dtype
 from schedules.cuda.emit.emitter import CudaEmitter
 from schedules.cuda.emit.extern import on_gpu
 from schedules.cuda.emit.statements import (
-    FRAGMENT,
+    DYNAMIC,
     AtomicAdd,
-    Matrix,
+    Ptx,
     Report,
     Resident,
     counter,
@@ -28,7 +28,7 @@ from schedules.cuda.emit.twins import REPORT
 from schedules.cuda.gpu import ALIGNMENT, Gpu
 from schedules.machine import Machine
 
-_SHARED_ALIGNMENT = 32  # which tensor cores ask of a matrix
+_SHARED_ALIGNMENTS = {"shared": 32, DYNAMIC: 1024}  # a swizzle repeats after 1024 bytes
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class CudaFunctionBuilder(FunctionBuilder):
         self, machine: Machine, tensors: Sequence[Tensor], scalars: Sequence[Expr], body: Block
     ) -> None:
         self._emitter = CudaEmitter(Gpu.of(machine))
+        self._on_host, self._wanted = True, TRUE
         super().__init__(self._emitter, tensors, scalars, body)
 
     def _parameter(self, tensor: Tensor) -> Any:
@@ -57,12 +58,17 @@ class CudaFunctionBuilder(FunctionBuilder):
         return buffer
 
     def _allocation(self, slot: Slot, scope: str) -> Any:
-        if scope != "shared":
+        if scope not in _SHARED_ALIGNMENTS:
             return super()._allocation(slot, scope)
         (tensor,) = slot.tensors
         shape, dtype = [slot.elements.value], storage_dtype(slot.dtype)
         self._values.buffers[tensor] = buffer = tirx.decl_buffer(
-            shape, dtype, tensor.name, scope=scope, data_alignment=_SHARED_ALIGNMENT, layout=None
+            shape,
+            dtype,
+            tensor.name,
+            scope=scope,
+            data_alignment=_SHARED_ALIGNMENTS[scope],
+            layout=None,
         )
         return tirx.AllocBuffer(buffer)
 
@@ -70,18 +76,31 @@ class CudaFunctionBuilder(FunctionBuilder):
         match statement:
             case AtomicAdd(pairs):
                 self._emitter.add_atomically(pairs)
-            case Matrix():
-                call = self._matrix(statement)
-                self._values.statements.append(tirx.Evaluate(call))
+            case Ptx():
+                self._emitter.issue(statement)
             case Resident(body=body, blocks=blocks):
                 limit = "tirx.launch_bounds_min_blocks_per_sm", tirx.IntImm("int32", blocks)
                 self._values.statements.append(tirx.AttrStmt(0, *limit, self._block(body)))
+            case If(test, body, otherwise) if self._on_host and test.tensors:
+                # The host would have to wait for the GPU, so each kernel makes the test itself.
+                outer = self._wanted
+                for self._wanted, branch in (outer & test, body), (outer & ~test, otherwise):
+                    self._values.statements.append(self._block(branch))
+                self._wanted = outer
             case Report(pairs):
                 self._report(pairs)
             case _Native(thread, make):
                 self._values.statements.append(make(self._values.scalar(thread)))
             case _:
                 super()._statement(statement)
+
+    def _grid(self, grid: Grid) -> Any:
+        if self._wanted is not TRUE:
+            grid = replace(grid, body=[If(self._wanted, grid.body)])
+        self._on_host = False
+        kernel = super()._grid(grid)
+        self._on_host = True
+        return kernel
 
     def _report(self, pairs: Sequence[tuple[Expr, Expr]]) -> None:
         address, first = (tirx.Var(name, "int64") for name in REPORT)
@@ -106,16 +125,3 @@ class CudaFunctionBuilder(FunctionBuilder):
         block, thread = counter("block_number", blocks), axis("thread", threads)
         grid = launch([block], thread, {}, [_Native(block * threads + thread, make)])
         return sblock("launch", self._grid(grid))  # apart from any loop of the host around it
-
-    def _matrix(self, matrix: Matrix) -> Any:
-        emitter = self._emitter
-        (data, number), *operands = ((emitter.buffers[t].data, n) for t, n in matrix.fragments)
-        if matrix.operation == "mma":
-            return tirx.op.tvm_mma_sync(data, number, *operands[0], *operands[1], data, number)
-        fragment = data, FRAGMENT, FRAGMENT, FRAGMENT, number
-        if matrix.operation == "fill":
-            return tirx.op.tvm_fill_fragment(*fragment, tirx.FloatImm("float32", 0))
-        ((corner, stride),) = matrix.pairs
-        address = emitter.address(corner, emitter.prepare([corner.args[0]])[0])
-        move = getattr(tirx.op, f"tvm_{matrix.operation}_matrix_sync")
-        return move(*fragment, address, stride.value, matrix.layout)

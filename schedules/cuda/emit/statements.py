@@ -4,10 +4,12 @@ Here the left side of an `Assign` may also be a variable, which holds until its 
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from adjoint.ir import index
+from adjoint.ir import build, index
 from adjoint.ir.expr import Expr, Tensor, axis, const, node, scalar
 from schedules.code.statements import Allocate, Assign, Block, Grid, Perform
 from schedules.cuda.emit.toolchain import MARKER
@@ -15,8 +17,9 @@ from schedules.cuda.gpu import vector_width
 from schedules.nests.nest import element_count
 
 BARRIER = Perform(node("barrier", (), "int32"))
-FRAGMENT = 16
-"""The side of the square that a warp gives to the tensor cores."""
+DYNAMIC = "shared.dyn"
+"""The scope of a kernel's one array that may take all the shared memory that a block can have."""
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 
 _serial_numbers = itertools.count()
 
@@ -26,17 +29,23 @@ class AtomicAdd(Assign):
     """Adds each value to its cell, whatever other threads add there."""
 
 
+class Address(NamedTuple):
+    """Of a cell in global memory, whatever its mask."""
+
+    cell: Expr
+
+
 @dataclass(frozen=True)
-class Matrix(Assign):
-    """A warp's operation on fragments: fill, load, mma or store.
+class Ptx(Assign):
+    """One instruction. An operand is a value, a cell in registers, an `Address` or a literal."""
 
-    `fragments` are (tensor, number). A load or a store has one pair, whose cell is the corner of
-    a matrix in shared memory, and whose value is the distance between its rows.
-    """
+    name: str
+    operands: Sequence[Expr | Address | int]
 
-    operation: str
-    fragments: Sequence[tuple[Tensor, int]]
-    layout: str = "row_major"
+    @staticmethod
+    def of(name: str, *operands: Expr | Address | int) -> "Ptx":
+        used = (x.cell if isinstance(x, Address) else x for x in operands if not isinstance(x, int))
+        return Ptx([(x, x) for x in used], name, operands)
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,30 @@ class Report(Assign):
 
 def temporary(dtype: str) -> Expr:
     return scalar(f"v{next(_serial_numbers)}", dtype)
+
+
+def pack(low: Expr, high: Expr, dtype: str) -> Expr:
+    """Two float32 numbers, rounded to a 16-bit type, in one word."""
+    return node(f"pack_{dtype}", (low, high), "uint32")
+
+
+def unpack(word: Expr, dtype: str) -> list[Expr]:
+    halves = word, build.call("shr", word, const(16, "uint32"))
+    numbers = (build.call("reinterpret", build.cast(h, "uint16"), dtype=dtype) for h in halves)
+    return [build.cast(number, "float32") for number in numbers]
+
+
+def approximate(expr: Expr) -> Expr | None:
+    """A rule for values that end in 16 bits. The hardware's own functions have at least 11."""
+    match expr if expr.dtype == "float32" else None:
+        case Expr("exp", (x,)):
+            return node("rough_exp2", (x * math.log2(math.e),), x.dtype)
+        case Expr("tanh", (x,)):
+            return node("rough_tanh", (x,), x.dtype)
+        case Expr("sigmoid", (x,)):
+            rising = node("rough_exp2", (x * -math.log2(math.e),), x.dtype)
+            return node("rough_reciprocal", (1 + rising,), x.dtype)
+    return None
 
 
 def counter(name: str, extent: Expr | int) -> Expr:

@@ -55,6 +55,7 @@ def install() -> None:
 def without_spills(compiler: Compiler, source: str, arch: str) -> tuple[bytes, str]:
     """Raises each kernel's cap on registers, if it has one, until next to nothing spills."""
     source = str(source)
+    arch = "sm_90a" if "wgmma.mma_async" in source else arch  # which only Hopper will ever have
     while True:
         cubin, report = compiler(source, arch)
         relaxed = source

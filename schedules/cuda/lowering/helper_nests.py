@@ -12,6 +12,7 @@ class Results:
     def __init__(self) -> None:
         self.scratch: list[Tensor] = []
         self.fills: list[Nest] = []
+        self.followers: list[Nest] = []  # of the collections
         self._collected: dict[tuple[Expr, ...], list[Write]] = defaultdict(list)
 
     def fill(self, write: Write) -> None:

@@ -1,5 +1,6 @@
 """The passes over masks, in order."""
 
+import enum
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +16,12 @@ from schedules.nests.masks import masks_in
 from schedules.work import Sizes
 
 
+class Reach(enum.Enum):
+    """The stages that are given the masks of others."""
+
+    NONE, REDUCTIONS, ALL = range(3)
+
+
 class Masked(NamedTuple):
     """The results of `program` are right, unless `check` then sets its one output."""
 
@@ -22,13 +29,12 @@ class Masked(NamedTuple):
     check: Program | None = None
 
 
-def spread_masks(program: Program, sizes: Sizes, skips_tiles: bool, speculates: bool) -> Masked:
-    """For a target that `skips_tiles`, masks go to every stage that they apply to."""
+def spread_masks(program: Program, sizes: Sizes, reach: Reach, speculates: bool) -> Masked:
     ids, graph = SortedIds(), plain_masks(prepared(program))
     graph = ids.applied_to(graph) if speculates and not program.states else graph
     if not any(masks_in(s.where) or candidates_in(s.values) for s in equations_in(graph)):
         return Masked(program)
-    if not skips_tiles:
+    if reach is Reach.NONE:
         return Masked(replace(program, stages=tuple(graph)))
     fixed = _in_cycles(graph)
     vanishing = Vanishing(sizes, speculates, fixed)
@@ -40,7 +46,8 @@ def spread_masks(program: Program, sizes: Sizes, skips_tiles: bool, speculates: 
         read = tuple(dict.fromkeys(t for stage in stages for t in stage.inputs if t not in own))
         check = replace(program, inputs=read, outputs=(failed,), stages=tuple(stages), states={})
         outputs += tuple(t for t in read if t not in program.inputs + program.outputs)
-    graph = only_what_is_read(prune(graph, {*outputs, *program.states}), {*outputs, *fixed})
+    graph = prune(graph, {*outputs, *program.states})
+    graph = only_what_is_read(graph, {*outputs, *fixed}) if reach is Reach.ALL else graph
     return Masked(replace(program, outputs=outputs, stages=tuple(graph)), check)
 
 

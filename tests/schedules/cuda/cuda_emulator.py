@@ -46,9 +46,9 @@ def _library(source, *options, mode=ctypes.DEFAULT_MODE):
 @functools.cache
 def _runtime():
     source = (_HERE / "emulator_runtime.cpp").read_text()
-    runtime = _library(source, "-O2", "-U_FORTIFY_SOURCE", mode=ctypes.RTLD_GLOBAL)
+    runtime = _library(source, "-O2", "-U_FORTIFY_SOURCE", f"-I{_HERE}", mode=ctypes.RTLD_GLOBAL)
     pointer, number = ctypes.c_void_p, ctypes.c_long
-    runtime.emulator_launch.argtypes = pointer, pointer, number, ctypes.c_int
+    runtime.emulator_launch.argtypes = pointer, pointer, number, ctypes.c_int, number
     runtime.emulator_launch.restype = ctypes.c_char_p
     runtime.emulator_declare.argtypes = pointer, number, number, ctypes.c_int
     runtime.emulator_forget.argtypes = (pointer,)
@@ -56,19 +56,21 @@ def _runtime():
 
 
 def compile_kernels(source):
-    """{name: a function of the kernel's arguments, its blocks and its threads}."""
+    """{name: a function of the kernel's arguments, its blocks, threads and any shared bytes}."""
     runtime = _runtime()
-    text, names = translate(source)
+    text, counts = translate(source)
     hooks = "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"
     library = _library(text, f"-I{_HERE}", *hooks, "-nostdlib", "-lgcc", "-lm")
 
     def launch(name, *arguments):
-        *values, blocks, threads = (getattr(a, "value", a) or 0 for a in arguments)
+        values = [getattr(a, "value", a) or 0 for a in arguments]
+        (blocks, threads, *shared), values = values[counts[name] :], values[: counts[name]]
         values = (ctypes.c_int64 * len(values))(*values)
-        if error := runtime.emulator_launch(library[f"enter_{name}"], values, blocks, threads):
+        entry = library[f"enter_{name}"]
+        if error := runtime.emulator_launch(entry, values, blocks, threads, sum(shared)):
             raise EmulationError(f"{name}: {error.decode()}")
 
-    return {name: functools.partial(launch, name) for name in names}
+    return {name: functools.partial(launch, name) for name in counts}
 
 
 def _without_device(module, _):
@@ -137,7 +139,7 @@ class Emulated:
 
     def __init__(self, schedule, machine):
         _runtime()
-        self._module = tirx.build(schedule.mod, tvm.target.Target(machine.target), "emulated-cuda")
+        self._module = tirx.build(schedule.mod, machine.tvm_target, "emulated-cuda")
         self.source = self._module.imports[0].inspect_source()
         self._kernels = compile_kernels(self.source)
         self._module.clear_imports()

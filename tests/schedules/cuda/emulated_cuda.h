@@ -1,6 +1,8 @@
 // Just enough of CUDA for g++ to compile the generated kernels. See cuda_emulator.py.
 #include <stdint.h>
 
+#include "emulated_ptx.h"
+
 #define __global__
 #define __launch_bounds__(...)
 #define threadIdx (emulator_thread())
@@ -25,6 +27,7 @@ struct Index { int64_t x; };
 extern "C" {
 Index emulator_thread();
 Index emulator_block();
+void* emulator_dynamic_shared();
 void emulator_barrier(int line);
 uint64_t emulator_shuffle(uint64_t bits, int distance);
 void emulator_atomic(void* address, long size);
@@ -36,8 +39,7 @@ UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh) UNARY(fabs) UNARY
 UNARY(ceil) UNARY(trunc) UNARY(rint) UNARY(nearbyint)
 BINARY(atan2) BINARY(pow) BINARY(hypot) BINARY(copysign) BINARY(nextafter) BINARY(fmod)
 }
-inline void tvm_builtin_ptx_max_NaN_f32(float& d, float a, float b) { d = a > b || a != a ? a : b; }
-inline void tvm_builtin_ptx_min_NaN_f32(float& d, float a, float b) { d = a < b || a != a ? a : b; }
+inline uint tvm_builtin_cuda_cvta_generic_to_shared(void*) { return DYNAMIC_START; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline double __longlong_as_double(int64_t bits) { return __builtin_bit_cast(double, bits); }
@@ -72,39 +74,3 @@ template <class T, class U> __attribute__((no_sanitize_thread)) T atomicAdd(T* a
   emulator_atomic(address, sizeof(T));
   return *address += value;
 }
-
-// The first lane of a warp holds the whole of each fragment.
-namespace nvcuda::wmma {
-struct matrix_a; struct matrix_b; struct accumulator;
-struct row_major { static const bool by_rows = true; };
-struct col_major { static const bool by_rows = false; };
-enum Layout { mem_row_major };
-template <class Use, int M, int N, int K, class T, class Order = row_major>
-struct fragment { float at[16][16]; };
-
-inline bool leads(const void* matrix = nullptr, long row_bytes = 0) {
-  emulator_require((uintptr_t)matrix % 32 == 0 && row_bytes % 16 == 0, "a misaligned matrix");
-  emulator_shuffle(0, 0);  // all 32 lanes must come here
-  return threadIdx.x % 32 == 0;
-}
-#define EACH(i, j) for (int i = 0; i < 16; i++) for (int j = 0; j < 16; j++)
-template <class F> void fill_fragment(F& f, float value) {
-  if (leads()) EACH(i, j) f.at[i][j] = value;
-}
-template <class Use, class Order>
-void load_matrix_sync(fragment<Use, 16, 16, 16, half, Order>& f, const half* from, int stride) {
-  if (leads(from, 2 * stride))
-    EACH(i, j) f.at[i][j] = from[Order::by_rows ? i * stride + j : j * stride + i];
-}
-template <class C, class A, class B>
-__attribute__((no_sanitize_thread)) void mma_sync(C& d, A& a, B& b, C& c) {
-  if (leads()) EACH(i, j) {
-    float sum = c.at[i][j];
-    for (int k = 0; k < 16; k++) sum += a.at[i][k] * b.at[k][j];
-    d.at[i][j] = sum;
-  }
-}
-template <class F> void store_matrix_sync(float* to, F& f, int stride, Layout) {
-  if (leads(to, 4 * stride)) EACH(i, j) to[i * stride + j] = f.at[i][j];
-}
-}  // namespace nvcuda::wmma

@@ -6,6 +6,10 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include <vector>
+
+#include "emulated_ptx.h"
+
 namespace {
 const int MOST_THREADS = 1024, WARP = 32, SEVERAL = -1;
 const long STACK = 256 << 10;
@@ -24,6 +28,7 @@ Thread threads[MOST_THREADS];
 int region_count, current;
 long block, phase, launch_phase, block_phase;
 char* stacks = (char*)malloc(MOST_THREADS * STACK);
+alignas(1024) char dynamic_shared[227 << 10];
 jmp_buf scheduler, aborted;
 const char* error;
 void (*kernel)(int64_t*);
@@ -36,7 +41,10 @@ void pause(State state) {
   if (!_setjmp(threads[current].context)) _longjmp(scheduler, 1);
 }
 
-void thread_main() { for (;;) { kernel(arguments); pause(DONE); } }
+void leave_nothing_running();
+void forget_what_runs();
+
+void thread_main() { for (;;) { kernel(arguments); leave_nothing_running(); pause(DONE); } }
 
 void resume(int n) {
   current = n;
@@ -65,6 +73,7 @@ void run_warp(int first, int count) {
 
 void run_block(int size) {
   block_phase = ++phase;
+  forget_what_runs();
   for (int n = 0; n < region_count; n++)
     if (regions[n].kind == SHARED) {
       memset(regions[n].cells, 0, regions[n].size / regions[n].itemsize * sizeof(Cell));
@@ -117,6 +126,7 @@ Region* find(void* start) {
 
 extern "C" {
 int64_t emulator_thread() { return current; }
+void* emulator_dynamic_shared() { return dynamic_shared; }
 int64_t emulator_block() { return block; }
 void emulator_require(bool condition, const char* message) { if (!condition) fail(message); }
 void emulator_barrier(int line) { threads[current].line = line; pause(AT_BARRIER); }
@@ -158,8 +168,10 @@ void* emulator_allocate(int, int, uint64_t size, int, int bits) {
 
 int emulator_free(int, int, void* start) { emulator_forget(start); free(start); return 0; }
 
-const char* emulator_launch(void (*entry)(int64_t*), int64_t* values, long blocks, int size) {
+const char* emulator_launch(void (*entry)(int64_t*), int64_t* values, long blocks, int size, long shared) {
   if (blocks < 1 || blocks > INT32_MAX || size < 1 || size > MOST_THREADS) return "an invalid grid";
+  if (shared > (long)sizeof dynamic_shared) return "too much shared memory";
+  if (shared) emulator_declare_shared(dynamic_shared, shared, 4);
   kernel = entry, arguments = values, error = nullptr, launch_phase = ++phase;
   if (_setjmp(aborted)) for (Thread& thread : threads) thread.started = false;
   else for (block = 0; block < blocks; block++) run_block(size);
@@ -175,3 +187,5 @@ void __tsan_read_range(void* address, long size) { visit(address, size, READ); }
 void __tsan_write_range(void* address, long size) { visit(address, size, WRITE); }
 void __tsan_init() {}
 }
+
+#include "emulated_ptx.cpp"

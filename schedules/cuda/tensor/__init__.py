@@ -1,0 +1,1 @@
+"""Kernels on tensor cores: lone contractions, and chains of them."""

@@ -1,0 +1,1 @@
+"""A chain and a tiling to a loop program."""

@@ -1,0 +1,1 @@
+"""Finds the parts of a program that run on tensor cores."""
