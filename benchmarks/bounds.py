@@ -17,7 +17,7 @@ from tvm import te
 
 import tuner
 from adjoint.ir import build
-from adjoint.ir.expr import Expr, is_float, walk
+from adjoint.ir.expr import HALVES, Expr, is_float, walk
 from schedules import Machine, Plan, Program
 from schedules.nests.masks import density, live_points, masks_in
 from schedules.nests.nest import Nest
@@ -33,7 +33,10 @@ def describe(case: Case) -> Row:
     """The case's row, with no side measured yet."""
     machine, sizes, step = Machine.of(case.target), Sizes(), Program.from_te(*case.step())
     read, written = (sum(map(sizes.bytes, tensors)) for tensors in (step.inputs, step.outputs))
-    tasks = (task for task in Plan(step, machine).tasks if isinstance(task, GroupTask))
+    fusion = {"tensor_cores": "none"} if machine.kind == "cuda" else {}
+    tasks = [task for task in Plan(step, machine, fusion).tasks if isinstance(task, GroupTask)]
+    if fusion and case.dtype in HALVES:  # the rate of tensor cores is not measured
+        tasks = []
     seconds = Counter[str]()
     for nest in (nest for task in tasks for nest in task.group.nests):
         least, cause = _least_seconds(nest, machine, sizes)

@@ -105,6 +105,7 @@ def main() -> None:
     for flag, suite in cases.FLAGS.items():
         add(flag, dest="suite", action="store_const", const=suite, help=f"the {suite} workloads")
     add("--device", choices=["cpu", "cuda"], default="cuda")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32")
     add("--stages", nargs="+", choices=STAGES, default=STAGES)
     add("--sides", nargs="+", choices=OURS + PEERS, default=OURS + PEERS)
     add("--trials", type=int, default=64, help="for each workload, in all")
@@ -113,7 +114,7 @@ def main() -> None:
     args = parser.parse_args()
     size = "cuda" if args.device == "cuda" else "small"
     try:
-        chosen = cases.select(args.names, args.suite, size, args.device, "kernel")
+        chosen = cases.select(args.names, args.suite, size, args.device, "kernel", args.dtype)
     except ValueError as error:
         parser.error(str(error))
     end = time.monotonic() + args.seconds

@@ -32,8 +32,10 @@ def window_attention(q, k, v):
 
 def capped_alibi_attention(q, k, v, slopes):
     capped = CAP * topi.tanh(dots(q, k) / CAP)
-    biased = te.compute(capped.shape, lambda h, i, j: capped[h, i, j] - slopes[h] * (i - j))
-    mixed = attend(biased, v, lambda i, j: j <= i)  # the bias is float32, whatever the inputs are
+    biased = te.compute(
+        capped.shape, lambda h, i, j: capped[h, i, j] - slopes[h].astype(capped.dtype) * (i - j)
+    )
+    mixed = attend(biased, v, lambda i, j: j <= i)  # the scores are float32, even of bfloat16
     return mixed if mixed.dtype == v.dtype else topi.cast(mixed, v.dtype)
 
 

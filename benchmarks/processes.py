@@ -19,6 +19,8 @@ os.environ |= {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "JAX_COMPILATION_CACHE_DIR": str(BUILD / "jax"),
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    # Importing TVM asks PyTorch for a GPU. Asked in the usual way, CUDA could not be forked.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # the processes already fill the cores
 }
 # The imports take longer than most jobs do on a GPU. None of them starts a thread or a device.

@@ -67,7 +67,7 @@ _KINKS: dict[str, torch_forms.Form] = {
 }
 # Where an intermediate would not fit in float64: how many inputs share the output's first axis.
 _BY_ROWS = {"l1_distance": 1, "gauss_matvec": 1, "splat": 1, "log_matmul": 2, "maxplus_matmul": 2}
-_BY_ROWS |= {"capped_alibi_attention": 4}
+_BY_ROWS |= {"capped_alibi_attention": 4, "soft_nearest": 1}
 
 
 def draw(case: Case) -> tuple[list[Tensor], Tensor]:
@@ -109,13 +109,15 @@ def load(case: Case) -> Problem:
 
 
 def tolerance(case: Case, problem: Problem) -> float:
-    """float32 cannot hold CTC's long sums of logarithms closer than about 1e-3. There a side may
-    be twice as far off as PyTorch's own kernel."""
-    if case.name != "ctc":
+    """Where the type cannot hold a workload that closely, a side may be twice as far off as
+    PyTorch's first form. That is so for CTC's long sums of logarithms, and for 16-bit chains."""
+    is_chain = case.dtype == "bfloat16" and case.workload.group in ("masked", "ragged")
+    if case.name != "ctc" and not is_chain:
         return TOLERANCE[case.dtype]
-    logits = problem.inputs[0].detach().requires_grad_()
-    loss = torch_forms.FORMS["ctc"][0](logits, problem.inputs[1])
-    results = loss.detach(), *torch.autograd.grad(loss, logits, problem.head)
+    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in problem.inputs]
+    output = torch_forms.forms_for(case.name, case.device, "eager")[0](*inputs)
+    floats = [x for x in inputs if x.requires_grad]
+    results = output.detach(), *torch.autograd.grad(output, floats, problem.head)
     return max(TOLERANCE[case.dtype], 2 * error(results, problem.answers))
 
 

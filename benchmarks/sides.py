@@ -17,6 +17,7 @@ import torch_forms
 from cases import Case
 from reference import Problem
 from results import PEERS, Measurement
+from torch_gpu import Flex
 from torch_scans import Looped
 
 import tuner
@@ -45,7 +46,7 @@ def measure(side: str, case: Case) -> Measurement:
             complaints.append(f"form {number} runs out of memory")
             continue
         rounds_every_step = side in PEERS and case.dtype == "bfloat16" and error < math.inf
-        if error > reference.tolerance(case, problem) and not rounds_every_step:
+        if not rounds_every_step and error > reference.tolerance(case, problem):
             complaints.append(f"form {number} gives wrong values (error {error:.1e})")
         elif (seconds := median_seconds(contender.step, _SECONDS[case.device])) < (
             best.seconds or math.inf
@@ -97,11 +98,11 @@ def _contenders(side: str, case: Case, problem: Problem) -> Iterator[Contender]:
         for form in (single | jax_scans.FORMS | jax_sparse.FORMS)[case.name]:
             yield _jax(form, case, problem)
     elif side in PEERS:
-        for form in torch_forms.FORMS[case.name]:
+        for form in torch_forms.forms_for(case.name, case.device, side):
             torch.compiler.reset()
             if side == "compile":
-                is_loop = isinstance(form, Looped)
-                form = form.compiled() if is_loop else torch.compile(form, dynamic=False)
+                compiles_itself = isinstance(form, Looped | Flex)
+                form = form.compiled() if compiles_itself else torch.compile(form, dynamic=False)
             yield _autograd(form, case, problem, ours=False)
     elif side == "untuned" or case.best_log.exists():
         yield _ours(case, problem, case.best_log if side == "tuned" else None)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import product
 
 import torch
+import torch_gpu
 import torch_scans
 import torch_sparse
 from fresh import FRESH_FORMS, torch_library
@@ -149,3 +150,13 @@ FORMS |= {
     name: [functools.partial(form, torch_library) for form in forms]
     for name, forms in FRESH_FORMS.items()
 }
+
+
+def forms_for(name: str, device: str, side: str) -> list[Form]:
+    if device != "cuda":
+        return FORMS[name]
+    return (
+        torch_gpu.FORMS.get(name, FORMS[name])
+        if side == "eager"
+        else torch_gpu.COMPILED.get(name, FORMS[name])
+    )

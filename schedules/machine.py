@@ -50,6 +50,9 @@ class Machine:
     def of(target: str | dict[str, Any] | tvm.target.Target | Machine) -> Machine:
         if isinstance(target, Machine):
             return target
+        if isinstance(target, str) and target.startswith("cuda") and target.endswith(f"+{TF32}"):
+            plain = Machine.of(target.removesuffix(f"+{TF32}"))
+            return replace(Machine.of(plain.target | {TF32: True}), gpu=plain.gpu)
         if target in ("llvm", "cuda"):
             target = {"kind": target}
         if isinstance(target, str) and (numbered := re.fullmatch(r"cuda:([0-9]+)", target)):

@@ -51,14 +51,8 @@ class Space(abc.ABC, Generic[Point]):
     def to_json(self, point: Point) -> Config: ...
 
 
-class GroupTask(Task):
-    """`group` has its canonical names, and `inputs` are in the order of the plan."""
-
-    def __init__(
-        self, group: Group, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], summary: str
-    ) -> None:
-        self.group, self.inputs, self.outputs, self.summary = group, inputs, outputs, summary
-        self.key = fingerprint([group, inputs, outputs])
+class SpacedTask(Task):
+    """A task whose configs are the points of its spaces."""
 
     @abc.abstractmethod
     def make_spaces(self) -> Sequence[Space[Any]]: ...
@@ -119,6 +113,16 @@ class GroupTask(Task):
     def predicted(self, config: Config) -> float:
         space, point = self.parse(config)
         return float(space.predicted(point))
+
+
+class GroupTask(SpacedTask):
+    """`group` has its canonical names, and `inputs` are in the order of the plan."""
+
+    def __init__(
+        self, group: Group, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], summary: str
+    ) -> None:
+        self.group, self.inputs, self.outputs, self.summary = group, inputs, outputs, summary
+        self.key = fingerprint([group, inputs, outputs])
 
 
 def descend(

@@ -15,6 +15,7 @@ from schedules.cuda.lowering.helper_nests import Results
 from schedules.cuda.profile import Profile
 from schedules.cuda.ragged import Ragged
 from schedules.cuda.regroup import canonical, regroup
+from schedules.cuda.slabs import SlabsTask
 from schedules.cuda.spaces.ragged import RaggedSpace
 from schedules.cuda.spaces.seeded import SeededSpace
 from schedules.cuda.spaces.sweeps import SweepSpace
@@ -23,12 +24,15 @@ from schedules.cuda.tensor.chain import Chain
 from schedules.cuda.tensor.planning.passes import KNOBS, TensorPasses
 from schedules.cuda.tensor.recipe import Recipe
 from schedules.cuda.tensor.space import TensorSpace
+from schedules.fingerprint import fingerprint
+from schedules.fusion.greedy import each
 from schedules.fusion.groups import Group
 from schedules.fusion.scans.consumers import Breadth
 from schedules.fusion.scans.sweep import Sweep
+from schedules.fusion.slabs import Slabs
 from schedules.machine import Machine
 from schedules.nests.nest import Nest
-from schedules.space import GroupTask
+from schedules.space import GroupTask, SpacedTask
 from schedules.task import Config, Task
 from schedules.work import Sizes
 
@@ -53,15 +57,16 @@ class CudaTask(GroupTask):
         return _with_helpers(space.lower(point, results), results, self._gpu, self._sizes)
 
 
-class ChainTask(GroupTask):
+class ChainTask(SpacedTask):
     def __init__(
         self, chain: Chain, outputs: tuple[Tensor, ...], machine: Machine, sizes: Sizes
     ) -> None:
-        self._chain, self._gpu, self._sizes = chain, Gpu.of(machine), sizes
-        super().__init__(chain, chain.inputs, outputs, chain.summary)
+        self.chain, self._gpu, self._sizes = chain, Gpu.of(machine), sizes
+        self.inputs, self.outputs, self.summary = chain.inputs, outputs, chain.summary
+        self.key = fingerprint([chain, self.inputs, outputs])
 
     def make_spaces(self) -> list[TensorSpace]:
-        return [TensorSpace(Recipe.valid(self._chain), self._gpu, self._sizes)]
+        return [TensorSpace(Recipe.valid(self.chain), self._gpu, self._sizes)]
 
     def lower(self, config: Config) -> Statement:
         space, point = self.parse(config)
@@ -95,8 +100,15 @@ class SweepTask(GroupTask):
 
 
 def _task(
-    group: Group | Chain, outputs: tuple[Tensor, ...], machine: Machine, sizes: Sizes
+    group: Group | Chain | Slabs, outputs: tuple[Tensor, ...], machine: Machine, sizes: Sizes
 ) -> Task:
+    if isinstance(group, Slabs):
+        steps: list[Any] = each(group.flows, Group, lambda inner: regroup(inner, machine, sizes))
+        needed = set(group.outputs).union(*(step.inputs for step in steps))
+        tasks = [
+            _task(s, tuple(filter(needed.__contains__, s.outputs)), machine, sizes) for s in steps
+        ]
+        return SlabsTask(group, tasks, outputs, sizes)
     if isinstance(group, Chain):
         return ChainTask(group, outputs, machine, sizes)
     if isinstance(group, Sweep):

@@ -32,6 +32,7 @@ from schedules.fusion.scans.loop import TimeLoop
 from schedules.fusion.scans.sweep import finished, merge_members
 from schedules.fusion.scatter import solve_one_hot
 from schedules.fusion.siblings import merge_siblings
+from schedules.fusion.slabs import cut_into_slabs
 from schedules.fusion.sparse_sums import sink_sparse_sums
 from schedules.fusion.stacking import stack_scatters
 from schedules.fusion.stencils import outline_shifted
@@ -60,7 +61,10 @@ def knobs_of(program: Program) -> dict[str, tuple[Any, ...]]:
 
 
 class OwnPasses:
-    """A target's chance to take parts of a program for kernels of its own, which others leave alone."""
+    """A target's chance to take parts of a program for kernels of its own."""
+
+    slab_bytes: int | None = None
+    """If given, a larger reduction is computed in slabs, unless the arguments are as large."""
 
     def wants_masks(self) -> bool:
         """Whether such kernels would skip the tiles that a mask rules out."""
@@ -74,7 +78,7 @@ class OwnPasses:
         """Before any map is inlined."""
         return graph
 
-    def on_nests(self, flows: Sequence[Flow]) -> Sequence[Flow]:
+    def on_nests(self, flows: Sequence[Flow], outputs: Collection[Tensor]) -> Sequence[Flow]:
         """Before any nests are merged."""
         return flows
 
@@ -141,13 +145,25 @@ def _fused(
     flows = fold_rearrangements(each(flows, Stage, nests_of), outputs)
     if states:
         flows = _filled_loops(flows, program, knobs, sizes, breadth)
-    flows = list(passes.on_nests(flows))
-    if knobs["siblings"] != "apart":
-        flows = merge_siblings(flows, outputs, sizes, crossed=knobs["siblings"] == "crossed")
-    flows = each(flows, Nest, lambda nest: [Group.of(nest)])
-    flows = (
-        group_nests(flows, sizes, workers, max(largest, _HUGE_BYTES)) if knobs["groups"] else flows
-    )
+
+    def merged(
+        flows: Sequence[Flow], kept: Collection[Tensor], updated: Collection[Tensor] = ()
+    ) -> list[Flow]:
+        flows = passes.on_nests(flows, kept)
+        # In a group, several threads may read an element that one of them then overwrites.
+        alone = [f for f in flows if isinstance(f, Nest) and f.outputs[0] in updated]
+        flows = [flow for flow in flows if flow not in alone]
+        needed = frozenset(kept).union(*(nest.inputs for nest in alone))
+        if knobs["siblings"] != "apart":
+            flows = merge_siblings(flows, needed, sizes, knobs["siblings"] == "crossed")
+        groups = each(flows, Nest, lambda nest: [Group.of(nest)])
+        if knobs["groups"]:
+            groups = group_nests(groups, sizes, workers, max(largest, _HUGE_BYTES))
+        return [*groups, *map(Group.of, alone)]
+
+    if passes.slab_bytes:
+        flows = cut_into_slabs(flows, outputs, max(largest, passes.slab_bytes), sizes, merged)
+    flows = merged(flows, outputs)
     needed = set(program.outputs).union(*(flow.inputs for flow in flows))
     return each(flows, TimeLoop, lambda loop: finished(loop, needed, breadth))
 

@@ -17,6 +17,7 @@ from adjoint.ir.tvm.from_te import Importer
 from adjoint.ir.tvm.walks import TensorKey, producers_first, sources_of, tensor_key
 from schedules.frontend.program import copy_of
 from schedules.work import Sizes, arithmetic
+from tuner.autograd.shifted import shifted_by_a_maximum
 
 _OPERATIONS_PER_BYTE = 8
 """What it costs to write a byte, hold it and read it back, in a vector lane's operations."""
@@ -78,10 +79,10 @@ class Pass:
             places.append(known[key])
         return replace(self, outputs=outputs or self.outputs[:1]), places
 
-    def worth_saving(self, backward: Pass) -> list[te.Tensor]:
+    def worth_saving(self, backward: Pass, on_gpu: bool) -> list[te.Tensor]:
         """What `backward` needs that does not depend on a head, and is cheaper to keep than to
         compute again. Nothing large that outweighs the inputs and outputs together is kept."""
-        costs = _Costs(self, backward)
+        costs = _Costs(self, backward, on_gpu)
         cheapest: dict[TensorKey, float] = {}
         for key in costs.tensors:
             cheapest[key] = min(costs.keep(key), costs.compute(key, cheapest))
@@ -102,7 +103,7 @@ class Pass:
 class _Costs:
     """Prices the intermediates of a backward pass that the forward pass could compute."""
 
-    def __init__(self, forward: Pass, backward: Pass) -> None:
+    def __init__(self, forward: Pass, backward: Pass, on_gpu: bool) -> None:
         self._importer = Importer()
         self._sizes = Sizes({size(name): value for name, value in forward.sizes.items()})
         self._given = _keys(forward.given)
@@ -117,12 +118,15 @@ class _Costs:
                     key = tensor_key(tensor)
                     self.tensors[key], self._work[key] = tensor, work
                     known.add(key)
+        operators = dict.fromkeys(tensor.op for tensor in self.tensors.values() if on_gpu)
+        self._unfit = shifted_by_a_maximum(operators, self._importer)
 
     def keep(self, key: TensorKey) -> float:
         held = self._bytes(self.tensors[key])
         if key in self._given:
             return 0.0
-        return _OPERATIONS_PER_BYTE * held if 0 < held <= self._largest else math.inf
+        fits = 0 < held <= self._largest and key not in self._unfit
+        return _OPERATIONS_PER_BYTE * held if fits else math.inf
 
     def compute(self, key: TensorKey, sources: dict[TensorKey, float]) -> float:
         """Given what each of the earlier intermediates costs."""

@@ -64,7 +64,10 @@ _program = _options(
         "--size", "sizes", multiple=True, callback=_parse_sizes, help="A symbolic size: batch=64."
     ),
     click.option(
-        "--target", default="llvm", callback=_parse_target, help="llvm, cuda, cuda:1, or JSON."
+        "--target",
+        default="llvm",
+        callback=_parse_target,
+        help="llvm, cuda, cuda:1, cuda+tf32, or JSON.",
     ),
     click.option("--forward", is_flag=True, help="Leave the gradients out."),
 )

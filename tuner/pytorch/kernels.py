@@ -12,6 +12,7 @@ import torch
 from tvm import te
 
 import tuner
+from adjoint.ir.stage import Stage, equations_in
 from schedules import Program
 from tuner.errors import LogWarning
 from tuner.files import PathLike
@@ -22,6 +23,7 @@ from tuner.runtime.kernel import Kernel
 KernelCall = Callable[..., tuple[torch.Tensor, ...]]
 Graph = tuple[Sequence[te.Tensor], Sequence[te.Tensor]]
 _MOST_LAUNCHES = 4096
+_TF32 = "+tf32"
 _OUTGROWN = 64  # times the sizes that a kernel was planned for
 
 
@@ -68,8 +70,22 @@ class Kernels:
         self.compiled: dict[Layouts, Kernel] = {}
         self._launches: dict[object, KernelCall] = {}
         self._threaded: dict[Layouts, Kernel] = {}
+        self._heeds_tf32 = device.type == "cuda" and any(
+            map(_may_contract, equations_in(program.stages))
+        )
+        self._aside: tuple[Any, Any, Any] = {}, {}, {}  # those three, for the other setting of TF32
+
+    def _follow_tf32(self) -> None:
+        """The kernels of the other setting stay loaded, as a CUDA graph may hold them."""
+        if (torch.backends.cuda.matmul.fp32_precision == "tf32") != self._target.endswith(_TF32):
+            plain = self._target.removesuffix(_TF32)
+            self._target = plain + _TF32 if plain == self._target else plain
+            current = self.compiled, self._launches, self._threaded
+            (self.compiled, self._launches, self._threaded), self._aside = self._aside, current
 
     def __call__(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if self._heeds_tf32:
+            self._follow_tf32()
         key: object = tuple(map(torch.Tensor.stride, tensors))
         if self._places:
             key = key, *self.sizes_in(tensors).values()
@@ -86,8 +102,11 @@ class Kernels:
         self.compiled.clear()
         self._launches.clear()
         self._threaded.clear()
+        self._aside = {}, {}, {}
 
     def tune(self, tensors: Sequence[torch.Tensor], **options: Any) -> None:
+        if self._heeds_tf32:
+            self._follow_tf32()
         layouts, self._planned = self._layouts(tensors), self.sizes_in(tensors)
         options |= {"examples": bases(tensors, layouts), "log": self._logbook.for_tuning()}
         graph = over_bases(*self._graph, layouts)
@@ -146,6 +165,10 @@ def _used(sizes: Mapping[str, int], graph: Graph) -> dict[str, int]:
 def _fit(layouts: Layouts, tensors: Sequence[torch.Tensor]) -> bool:
     """With a dimension of 0 or 1, several layouts describe a tensor."""
     return all(not x or x.describes(tensor) for x, tensor in zip(layouts, tensors, strict=True))
+
+
+def _may_contract(stage: Stage) -> bool:
+    return bool(stage.reducer) and stage.values[0].dtype == "float32" and len(stage.reads) > 1
 
 
 def _pattern(layouts: Layouts) -> list[list[int]]:

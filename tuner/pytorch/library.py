@@ -77,7 +77,8 @@ class LibraryOperator:
         self._transformed: list[LibraryOperator] = []
         self._reusable: list[Any] = []
         if self.wanted:
-            self._reusable = forward.worth_saving(self._backward(wanted, forward.float_outputs))
+            backward = self._backward(wanted, forward.float_outputs)
+            self._reusable = forward.worth_saving(backward, on_gpu=device.type == "cuda")
         # A saved output is a copy, so that the caller may change the output in place.
         extra = [t for t in self._reusable if not positions([t], forward.given)]
         self._graph = forward.arguments, [*forward.outputs, *extra]

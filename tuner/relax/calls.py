@@ -49,7 +49,7 @@ def emit(
     forward = Pass(inputs, listed_outputs(returned))
     floats_of(forward.inputs), floats_of(forward.outputs)
     backward = forward.backward(float_positions(inputs), forward.float_outputs)
-    saved = forward.worth_saving(backward)
+    saved = forward.worth_saving(backward, on_gpu=True)  # as the target is chosen later
     results = [*forward.outputs, *(t for t in saved if not positions([t], forward.outputs))]
     heads = backward.inputs[-len(forward.float_outputs) :]
     function = _function(inputs, results).with_attr(

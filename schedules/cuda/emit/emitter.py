@@ -99,6 +99,11 @@ class CudaEmitter(ValueEmitter):
                 args = [
                     a if e.is_const else self.bind(a) for e, a in zip(expr.args, args, strict=True)
                 ]
+            case "floordiv" | "floormod" if _is_natural_over_a_number(expr):
+                # The compiler does not know the sign, and would correct for it at every use.
+                unsigned = (convert(arg, f"u{arg.ty}") for arg in args)
+                divided = (tirx.Div if expr.op == "floordiv" else tirx.Mod)(*unsigned)
+                return convert(divided, str(args[0].ty))
             case "base":  # of an array in shared memory, in units of 16 bytes
                 start = tirx.op.address_of(tirx.BufferLoad(self.buffers[expr.value], [0]))
                 return convert(cuda_cvta_generic_to_shared(start) >> 4, "int32")
@@ -212,6 +217,11 @@ class CudaEmitter(ValueEmitter):
             # An aligned vector that has one element in such a tensor has them all there.
             whole = gaps and _is_multiple(element_count(tensor.shape), width)
             yield from _cover(start, width, lanes, whole)
+
+
+def _is_natural_over_a_number(division: Expr) -> bool:
+    a, b = division.args
+    return division.dtype == INDEX and a.lo >= 0 and b.is_const and b.value > 0
 
 
 def _cover(

@@ -17,6 +17,7 @@ from schedules.cuda.emit.emitter import CudaEmitter
 from schedules.cuda.emit.extern import on_gpu
 from schedules.cuda.emit.statements import (
     DYNAMIC,
+    Alias,
     AtomicAdd,
     Ptx,
     Report,
@@ -87,6 +88,9 @@ class CudaFunctionBuilder(FunctionBuilder):
                 for self._wanted, branch in (outer & test, body), (outer & ~test, otherwise):
                     self._values.statements.append(self._block(branch))
                 self._wanted = outer
+            case Alias(body=body, pairs=pairs):
+                self._values.buffers |= {alias: self._values.buffers[t] for t, alias in pairs}
+                self._values.statements.append(self._block(body))
             case Report(pairs):
                 self._report(pairs)
             case _Native(thread, make):

@@ -56,6 +56,13 @@ class Resident(Allocate):
 
 
 @dataclass(frozen=True)
+class Alias(Allocate):
+    """In `body`, the second tensor of each pair is the first under another name."""
+
+    pairs: Sequence[tuple[Tensor, Tensor]] = ()
+
+
+@dataclass(frozen=True)
 class Report(Assign):
     """Tells the caller of each flag that is set. The pairs are a flag and its check's number."""
 

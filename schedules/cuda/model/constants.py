@@ -1,5 +1,5 @@
-"""The numbers of the GPU model that are not a card's. They are estimates until they are fitted
-to times from a GPU, which benchmarks/fit_hardware_model.py does."""
+"""The numbers of the GPU model that are not a card's. benchmarks/fit_hardware_model.py fits
+them to the trials in logs/cuda/trials."""
 
 from dataclasses import dataclass
 
@@ -8,17 +8,17 @@ from dataclasses import dataclass
 class Constants:
     launch_seconds: float = 3e-6
     # Cycles
-    memory_latency: float = 800.0  # under load
+    memory_latency: float = 640.0  # under load
     shared_latency: float = 40.0
     barrier_latency: float = 40.0
-    shuffle_latency: float = 25.0
+    shuffle_latency: float = 75.0
     block_start: float = 300.0
     wgmma_latency: float = 100.0
     stall: float = 1.6  # between the instructions of a warp that runs alone
     # Instructions
     prologue: float = 30.0
-    loop_turn: float = 8.0
-    global_access: float = 1.2
+    loop_turn: float = 24.0
+    global_access: float = 3.6
     division: float = 6.0  # to take a joined axis apart, for each element copied
     # Registers
     base_registers: float = 18.0
@@ -30,7 +30,7 @@ class Constants:
     drained: float = 0.1  # of a wgmma's time, lost when each step waits for it
     exposed: float = 0.04  # of each resource's time, which overlaps with no other's
     spill: float = 8.0  # added for each share of the registers beyond `squeezed`
-    odd_block: float = 0.02  # added for a block of few or partial warps
+    odd_block: float = 0.007  # added for a block of few or partial warps
 
 
 FITTED = Constants()

@@ -70,7 +70,7 @@ class SeededSpace(Space[T]):
         return [descend(start, singly, self.seconds, _LEAST_GAIN) for start in starts]
 
     def default(self) -> T:
-        return min(self._optima, key=self.seconds)
+        return min(self._optima, key=self.predicted)
 
     def rivals(self) -> list[T]:
         return self._optima

@@ -35,7 +35,7 @@ class Product:
     left: Expr
     right: Expr
     value: Expr
-    may_spoil: bool = False  # `value` is NaN at times even for finite operands
+    may_spoil: bool = False  # `value` may be NaN where the true sum is not
 
     def rewritten(self, rewrite: Rewrite) -> Product:
         term, left, right, value = rewrite(self.exprs)

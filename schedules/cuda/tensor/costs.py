@@ -1,7 +1,7 @@
 """What a tensor-core kernel does, counted for the hardware model."""
 
 from adjoint.ir.expr import Expr, walk
-from schedules.cuda.gpu import WARP, Gpu, ceil_div, round_up
+from schedules.cuda.gpu import EXPECTED, WARP, Gpu, ceil_div, round_up
 from schedules.cuda.model.constants import FITTED
 from schedules.cuda.model.seconds import Costs
 from schedules.cuda.tensor.layout import FRAGMENT, GROUP, Layout
@@ -25,7 +25,7 @@ def costs_of(layout: Layout, gpu: Gpu, sizes: Sizes) -> Costs:
     live = min(live + blocking.rows * (live < columns), columns)
     steps = ceil_div(ceil_div(int(live), blocking.columns), blocking.splits)
 
-    costs = Costs(max(blocks, 1), blocking.threads, 4 * layout.words, _registers(layout))
+    costs = Costs(max(blocks, 1), blocking.threads, 4 * layout.words, _registers(layout), EXPECTED)
     _count_multiplications(costs, layout, steps, gpu)
     _count_copies(costs, layout, steps)
     points = 2 * blocking.fragments * blocking.columns // 4
@@ -96,7 +96,7 @@ def _count_copies(costs: Costs, layout: Layout, steps: int) -> None:
         times = steps if tile.is_streamed else 1
         chunks = times * tile.lines * tile.length / (CHUNK * layout.blocking.threads)
         divisions = sum(e.op in ("floordiv", "floormod") for e in walk([tile.operand]))
-        each = 3 + 2 * divisions
+        each = 3.0 + 2 * divisions
         if not tile.is_copied:
             each += CHUNK * (3 * tile.pieces + divisions + _operations([tile.operand], False))
             costs.waits += times * FITTED.memory_latency / 2

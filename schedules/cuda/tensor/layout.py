@@ -23,6 +23,8 @@ GROUP = 4
 PADDING = 8
 """Words after each row of results, so that the rows of a fragment fall in different banks."""
 
+_COUNTS = 6  # the other knobs are switches
+
 
 class Blocking(NamedTuple):
     warps: int
@@ -33,6 +35,7 @@ class Blocking(NamedTuple):
     splits: int  # blocks that share out the columns
     wgmma: bool
     overlap: bool  # a step's last wgmma runs on into the next step
+    crowded: bool  # the registers are capped, so that one more block fits a multiprocessor
 
     @property
     def rows(self) -> int:
@@ -53,8 +56,8 @@ class Blocking(NamedTuple):
     @staticmethod
     def from_json(config: Config) -> Blocking:
         try:
-            *counts, wgmma, overlap = (config[MARKER][knob] for knob in Blocking._fields)
-            return Blocking._make([*map(positive, counts), bool(wgmma), bool(overlap)])
+            knobs = [config[MARKER][knob] for knob in Blocking._fields]
+            return Blocking._make([*map(positive, knobs[:_COUNTS]), *map(bool, knobs[_COUNTS:])])
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"not a tensor-core config: {error!r}") from None
 
@@ -134,7 +137,7 @@ class Layout:
 
     @property
     def starts_anew(self) -> bool:
-        """Tensor cores cut off what they add, so a sum that is to keep 24 bits starts at each step."""
+        """Tensor cores cut off what they add, so a 24-bit sum starts again at each step."""
         return self.chain.pieces > 2
 
     @property

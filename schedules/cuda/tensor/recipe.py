@@ -5,7 +5,7 @@
     y = sum(exp(s - m) / z * v)   mix 0 = sum(exp(s - m) * v)         y = mix 0 / z
 
 On the right, m is the maximum so far. When it grows by d, the sums so far shrink by exp(-d).
-An estimate that is not finite may differ from the formula, so the kernel then works it out as written.
+An estimate that is not finite may differ from the formula, so it is worked out again as written.
 """
 
 from __future__ import annotations
@@ -179,7 +179,7 @@ class Recipe:
         return self.mixes[-1].name
 
     def _mixed_differences(self, weight: Expr, difference: Expr, rescaled: bool) -> Expr:
-        """sum(w * (x - y))  ->  x * sum(w) - sum(w * y). Both round w alike, so its error cancels."""
+        """sum(w * (x - y))  ->  x * sum(w) - sum(w * y). Both round w alike, lest that show."""
         chain = self.chain
         if difference.op != "sub" or chain.pieces > 1 or not chain.products:
             raise Unfit

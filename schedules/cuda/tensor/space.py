@@ -27,8 +27,11 @@ _CHOICES = {
     "splits": (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 44, 64, 88, 128, 192, 256),
     "wgmma": (False, True),
     "overlap": (False, True),
+    "crowded": (False, True),
 }
 _WIDEST = 256
+_WAVES = 4
+_SQUEEZED = 0.8  # of the expected registers, which is the least that the compiler makes do with
 
 
 class TensorSpace(SeededSpace[Blocking]):
@@ -52,7 +55,9 @@ class TensorSpace(SeededSpace[Blocking]):
         widths = self._choices["width"]
         knobs = (2, 4, 8), (1, 2), (32, 64), {*widths[:2], widths[-1]}, (1, 16), engines
         for warps, fragments, columns, width, splits, (wgmma, overlap) in itertools.product(*knobs):
-            yield Blocking(warps, fragments, columns, width, 2 + overlap, splits, wgmma, overlap)
+            yield Blocking(
+                warps, fragments, columns, width, 2 + overlap, splits, wgmma, overlap, False
+            )
 
     def family(self, point: Blocking) -> Hashable:
         return point.wgmma, point.warps, point.fragments
@@ -97,6 +102,18 @@ class TensorSpace(SeededSpace[Blocking]):
         costs = costs_of(layout, gpu, self._sizes)
         if costs.shared_bytes > gpu.dynamic_shared_bytes or costs.blocks > MOST_BLOCKS:
             raise ConfigError(f"{costs.blocks} blocks of {costs.shared_bytes} bytes are too much")
+        if point.splits > 1 and costs.blocks >= _WAVES * gpu.multiprocessors * point.splits:
+            raise ConfigError("there are blocks enough, so partial sums would only take memory")
+        if point.crowded:
+            blocks = costs.resident(gpu) + 1
+            allowed = gpu.registers_allowed(blocks * point.threads)
+            if (
+                allowed < _SQUEEZED * costs.registers
+                or gpu.resident_blocks(point.threads, allowed, costs.shared_bytes) < blocks
+            ):
+                raise ConfigError(f"{blocks} blocks do not fit a multiprocessor")
+            costs.instructions *= costs.registers / allowed
+            costs.registers = allowed
         if costs.registers > min(gpu.registers_allowed(point.threads), THREAD_REGISTERS):
             raise ConfigError("the sums do not fit the registers")
         return costs

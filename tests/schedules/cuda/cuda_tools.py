@@ -14,6 +14,7 @@ from tvm import te
 import adjoint
 import schedules
 from adjoint.ir.expr import numpy_dtype
+from schedules.cuda.tensor.planning.passes import KNOBS
 from schedules.fusion.pipeline import knobs_of
 from schedules.gpus import architectures
 
@@ -43,7 +44,7 @@ def random_schedule(inputs, outputs, seed, target=H100):
     if seed is None:
         return plan_of(inputs, outputs, target), {}
     rng = random.Random(seed)
-    knobs = knobs_of(schedules.Program.from_te(inputs, outputs))
+    knobs = knobs_of(schedules.Program.from_te(inputs, outputs)) | KNOBS
     fusion = {knob: rng.choice(choices) for knob, choices in knobs.items() if rng.random() < 0.3}
     plan = plan_of(inputs, outputs, target, **fusion)
     configs = {task.key: task.sample(rng) for task in plan.tasks}

@@ -17,7 +17,7 @@ _INSTRUCTIONS = {
     r"tanh\.approx\.f32": "__d = tanhf(__value)",
     r"rcp\.approx\.ftz\.f32": "__d = 1 / __value",
     r"cvt\.rn\.(\w+)x2\.f32": "__d = ptx_pack({0}, __a, __b)",
-    r"cp\.async\.c[ag]\.shared\.global .*, (\d+), %2": "ptx_copy(__dst_mem, __src_mem, {0}, __src_size)",
+    r"cp\.async\.c[ag]\..*, (\d+), %2": "ptx_copy(__dst_mem, __src_mem, {0}, __src_size)",
     r"cp\.async\.commit_group": "ptx_commit(COPIES)",
     r"cp\.async\.wait_group (\d+)": "ptx_wait(COPIES, {0})",
     r"fence\.proxy\.async\.shared::cta": "ptx_publish()",
@@ -42,7 +42,7 @@ def _emulated(name, parameters, instruction):
 
 
 def translate(source, argument="({kind})values[{n}]"):
-    """(C++, {kernel: its number of parameters}). `enter_NAME(values)` reads each argument as `argument` says."""
+    """(C++, {kernel: its number of parameters}). `enter_NAME` reads its arguments as `argument`."""
     helpers = [_emulated(*helper) for helper in _HELPER.findall(source)]
     source = _DYNAMIC.sub(r"uint* \1 = (uint*)emulator_dynamic_shared();", source)
     source = source[source.index('extern "C" __global__') :]

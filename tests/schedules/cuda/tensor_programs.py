@@ -127,7 +127,7 @@ CHAINS = {
     "bias": Case(
         biased(lambda h, i, j, bias: bias[i, j]),
         lambda t, q, k, v, bias: causal(t, scaled(q, k) + bias, v),
-        [*qkv(2, _N), (_N, _N)],
+        [*qkv(9, _N), (_N, _N)],
     ),
     "relative": Case(
         biased(lambda h, i, j, table: table[h, i - j + _N - 1]),

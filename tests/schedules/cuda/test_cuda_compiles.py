@@ -14,22 +14,23 @@ from test_cuda_edge_cases import (
     segments_case,
     symbolic_case,
 )
-from test_cuda_tensor_cores import CASES, half_step, tensor_configs
 from tvm import te, topi
 
 from benchmarks.workloads import WORKLOADS
 from schedules.cuda.emit import toolchain
 
 KERNEL = 'extern "C" __global__'
+HELPER = re.compile(r"^__forceinline__ __device__ .* tvm_builtin_.*\n(?:.*\n)*?}\n", re.MULTILINE)
 
 
 def compile_together(sources, arch):
     """The assembler's report on each kernel, from one run of nvcc."""
     headers, bodies = zip(*(source.split(KERNEL, 1) for source in sources), strict=True)
     renamed = (KERNEL + body.replace("main_kernel", f"k{n}") for n, body in enumerate(bodies))
-    # The longest header has all that the others do, except perhaps these.
-    includes = ["#include <math_constants.h>", "#include <mma.h>" * ("<mma.h>" in "".join(headers))]
-    source = "\n".join([*includes, max(headers, key=len), *renamed])
+    # Of the rest of the headers, the longest has all that the others do, except perhaps one line.
+    helpers = {helper: None for header in headers for helper in HELPER.findall(header)}
+    longest = max((HELPER.sub("", header) for header in headers), key=len)
+    source = "\n".join(["#include <math_constants.h>", longest, *helpers, *renamed])
     report = toolchain.without_spills(toolchain.with_nvcc, source, arch)[1]
     reports = report.split("Compiling entry function")[1:]
     assert 2 * len(reports) == source.count(KERNEL)
@@ -66,9 +67,6 @@ def test_every_kind_of_instruction_compiles(arch):
         symbolic_case(),
     ]
     sources = [source_of(plan_of(*case[:2], target)) for case in cases]
-    for name in ("aligned", "convolution"):
-        plan = plan_of(*half_step(*CASES[name]), target)
-        sources.append(source_of(plan, tensor_configs(plan, 0)))
     compile_together(sources, arch)
 
 

@@ -34,6 +34,9 @@ from small_workloads import SMALL, workload_case
 for seed, name in list(enumerate(SMALL))[{share}::{_SHARES}]:
     run_on_gpu(*workload_case(name, 1))
     run_on_gpu(*workload_case(name, seed), seed)
+from tensor_programs import CHAINS, CONTRACTIONS, step_of
+case = [CHAINS["deep"], CHAINS["relative"], CONTRACTIONS["convolution"]][{share}]
+run_on_gpu(*step_of(case, "bfloat16")[:3])
 """
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode=1", sys.executable, "-c"]
     done = subprocess.run([*command, script], capture_output=True, text=True, check=False)

@@ -117,7 +117,7 @@ def test_configs_are_json_and_have_a_cost_features_and_neighbours(name):
         {"shared": []},
         {"buffers": 3},
         {"resident": 64},
-        {"tensor_cores": {}, "order": None},
+        {"order": None},
     ],
     ids=str,
 )

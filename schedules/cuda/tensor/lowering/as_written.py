@@ -13,7 +13,7 @@ Point = Mapping[Expr, Expr]
 
 
 def evaluated(exprs: Sequence[Expr], point: Point, held: Point) -> list[Expr]:
-    """`exprs` with the axes at `point`, and cells for loads. Parts in `held` are read from there."""
+    """`exprs` with the axes at `point`, and cells for loads. The parts in `held` are there."""
     names = {
         part: node(
             "var", (), part.dtype, (f"$held{n}_{part.lo}_{part.hi}", None), (part.lo, part.hi)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from adjoint.ir import build
-from adjoint.ir.expr import FALSE, TRUE, Expr, Tensor, const
+from adjoint.ir.expr import FALSE, TRUE, Expr, Tensor, const, node
 from schedules.code.statements import Assign, Statement, cell
 from schedules.cuda.emit.statements import PTX_TYPES, Ptx
 from schedules.cuda.gpu import WARP
@@ -192,7 +192,7 @@ class Wgmma(Engine):
         place = view.place(first, const(k * FRAGMENT))
         start = self._shared.base + self._shared.corner(view.tile, view.stage, piece, *place) // 4
         leading = view.tile.lines * _LINE_BYTES >> 4 if view.is_transposed else 1
-        low = build.cast(start + (leading << 16), "uint64")
+        low = node("cast", (build.cast(start + (leading << 16), "uint32"),), "uint64")
         return build.call("bitor", low, const(_SWIZZLED_LINES, "uint64"))
 
     def issued(self, multiplications: list[Statement]) -> list[Statement]:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from adjoint.ir import build
-from adjoint.ir.expr import Expr, Tensor, axis, const
+from adjoint.ir.expr import TRUE, Expr, Tensor, axis, const
 from schedules.code.statements import Assign, If, Loop, Statement, cell
 from schedules.cuda.emit.statements import BARRIER, counter
 from schedules.cuda.gpu import ceil_div
@@ -85,7 +85,8 @@ class Epilogue:
         results = self._slots[len(self._totals) :]
         body.append(Assign([self._shared.written(self._slot(t, thread), held[t]) for t in results]))
         stores = self._stored([({}, held)], wide=False)
-        body.append(If(build.eq(self._origins.get(chain.width, const(0)), 0), [stores]))
+        is_first = TRUE if chain.width is None else build.eq(self._origins[chain.width], 0)
+        body.append(If(is_first, [stores]))
         return If((thread < self._layout.blocking.rows) & (row < chain.row.extent), body)
 
     def _finished_vectors(self) -> Statement:

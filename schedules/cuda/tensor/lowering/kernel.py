@@ -17,7 +17,6 @@ from schedules.cuda.gpu import Gpu, round_up
 from schedules.cuda.lowering.helper_nests import Results
 from schedules.cuda.lowering.positions import pieces
 from schedules.cuda.tensor.chain import Product
-from schedules.cuda.tensor.factors import unguarded
 from schedules.cuda.tensor.layout import FRAGMENT, Layout
 from schedules.cuda.tensor.lowering.engines import Mma, Sums, View, Wgmma
 from schedules.cuda.tensor.lowering.epilogue import Epilogue
@@ -63,10 +62,11 @@ class ChainKernel:
         )
         stores = self._stores(needed, results)
         epilogue = Epilogue(self._layout, shared, self._thread, self._origins, columns, stores)
+        steps = Loop(self._step, list(self._one_step()), self._first, self._stop)
         body = [
             *self._prologue(results),
-            Loop(self._step, list(self._one_step()), self._first, self._stop),
-            *self._engine.wait(),
+            # If the wait were also reached with no step taken, ptxas would wait after each wgmma.
+            If(self._first < self._stop, [steps, *self._engine.wait()]),
             *self._copying("wait_group", 0),
             *epilogue.statements(self._points, self._sums),
         ]
@@ -182,7 +182,7 @@ class ChainKernel:
     def _is_suspect(self, product: Product) -> bool:
         """Whether its tile may hold a NaN that the formula does not give."""
         is_split = any(tile.pieces > 1 for tile in self._layout.operands(product))
-        return is_split or product.may_spoil or unguarded(product.term) is not product.term
+        return is_split or product.may_spoil
 
     def _corrected(self) -> Iterator[Statement]:
         """Rescales the sums to the new maximum, and adds any that started anew."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from adjoint.ir import build, index
-from adjoint.ir.expr import INDEX, TRUE, Expr, Tensor, axis, const, is_float
+from adjoint.ir.expr import INDEX, TRUE, Expr, Tensor, axis, const
 from schedules.code.statements import Assign, If, Loop, Statement, cell
 from schedules.cuda.emit.statements import AtomicAdd, approximate, temporary
 from schedules.cuda.gpu import WARP
@@ -49,7 +49,8 @@ class Points:
         self.products = {product: Sums("products", *shape) for product in chain.products}
         self.weights = [Weights(*shape, chain.pieces) for _ in recipe.mixes]
         self._scores = Sums("scores", *shape)
-        self.scratch = [x.tensor for x in (*self.products.values(), *self.weights, self._scores)]
+        self.scratch = [sums.tensor for sums in (*self.products.values(), self._scores)]
+        self.scratch += [weights.tensor for weights in self.weights]
         self.totals = {n: self._per_row(n.dtype) for total in recipe.totals for n in total.names}
         self._shifts, self.corrections = self._per_row("float32"), self._per_row("float32")
         by_row = parts_where(recipe.point_values, self._is_fixed_in_a_row)
@@ -99,7 +100,7 @@ class Points:
         return [self.totals[name][row] for name in total.names]
 
     def mended(self, product: Product, is_suspect: bool) -> Iterator[Statement]:
-        """Gives the product its true values. The loop picks registers by comparing their numbers."""
+        """Gives the product its true values. The loop picks a register by comparing numbers."""
         sums, points = self.products[product], list(itertools.product(self.rows, self._columns))
         cells = [sums.at(*point) for point in points]
         if product.value is not product.tile:
@@ -218,7 +219,7 @@ def _tree(combine: Callable[[Expr, Expr], Expr], values: Sequence[Expr]) -> Expr
 
 def _converted_once(expr: Expr) -> Expr | None:
     """float(n + 3)  ->  float(n) + 3.0, as a conversion costs as much as eight additions."""
-    if expr.op != "cast" or not is_float(expr.dtype) or expr.args[0].dtype not in (INDEX, "int32"):
+    if (expr.op, expr.dtype) != ("cast", "float32") or expr.args[0].dtype not in (INDEX, "int32"):
         return None
     whole = build.cast(expr.args[0], INDEX)
     offset = index.terms(whole)[1]

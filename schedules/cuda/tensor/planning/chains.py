@@ -89,7 +89,7 @@ class _Walker:
             yield from (chain, *rest)
 
     def _is_wide(self, stage: Stage) -> bool:
-        """Whether it has a plane's size, as a mask or a bias does, and only spreads what it reads."""
+        """Whether it spreads smaller tensors over a plane, as a mask or a bias does."""
         size = self._sizes.elements(stage.outputs[0])
         sources = (self._maps[t].inputs if t in self._maps else (t,) for t in stage.inputs)
         return size >= self._smallest and all(

@@ -58,7 +58,7 @@ def _joined(
     nest: Nest, groups: Sequence[Sequence[Expr]], last: Sequence[Expr | None], precision: Precision
 ) -> Chain:
     names = batch_names([a for a in nest.axes if not any(a in group for group in groups)])
-    batch, axes = tuple(names.values()), []
+    batch, axes = tuple(names.values()), list[Expr]()
     for name, group in zip((ROW, SIDE, COLUMN), groups, strict=True):
         whole, parts = joined(name, sorted(group, key=lambda a: a in last))
         names, axes = names | parts, [*axes, whole]

@@ -9,7 +9,7 @@ In the gradient of a softmax between two products, this saves a pass over the pl
 from collections.abc import Mapping
 
 from adjoint.ir import build
-from adjoint.ir.expr import Tensor, axis
+from adjoint.ir.expr import FALSE, Tensor, axis
 from adjoint.ir.scan import axes_over
 from adjoint.ir.stage import Node, Nodes, Stage, map_of
 from schedules.cuda.tensor.chain import Chain
@@ -43,7 +43,7 @@ def _from_mix(chain: Chain, mix: Chain, rounded: Mapping[Tensor, Tensor]) -> Sta
         return None
     for product in chain.products:
         weights = without(factors_of(mixed.values[0]), factors_of(product.right))
-        if weights is None or product.depth is not mix.width or product.may_spoil:
+        if weights is None or product.depth is not mix.width:
             continue
         scale = without(factors_of(write.values[0]), [product.tile, *weights])
         if (
@@ -55,7 +55,10 @@ def _from_mix(chain: Chain, mix: Chain, rounded: Mapping[Tensor, Tensor]) -> Sta
         (tensor,), (source,) = write.tensors, mixed.tensors
         result = build.cast(rounded.get(source, source)[mixed.index], "float32")
         # An empty row has no terms, whatever its scale is.
-        term = build.select(build.eq(result, 0), 0, product.left * result * product_of(scale))
+        vanishes = build.eq(result, 0) | (build.eq(product.left, 0) if product.may_spoil else FALSE)
+        term = product.left * result * product_of(scale)
+        # As written, an infinite factor meets terms of both signs, which gives NaN.
+        term = build.select(vanishes, 0, term + term * 0)
         axes, summed = axes_over(tensor.shape), axis("k0", product.depth.extent)
         names = {at: a for at, a in zip(write.index, axes, strict=True) if at.is_axis}
         term = build.substitute(term, names | {product.depth: summed})

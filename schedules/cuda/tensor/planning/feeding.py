@@ -47,7 +47,7 @@ def reading_through(chain: Chain, copies: Mapping[Tensor, Stage]) -> Chain:
 
 
 def fed(chain: Chain, packer: Packer, sizes: Sizes) -> list[Flow]:
-    """Nests for what depends only on the column, and the chain that reads them and packed operands."""
+    """Nests for what depends only on the column, then the chain on those and on packed operands."""
     parts, nests = dict[Expr, Expr](), list[Flow]()
     points = sizes.points((*chain.batch, chain.row, chain.column))
     for operand, axes in operands_of(chain):

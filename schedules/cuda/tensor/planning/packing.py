@@ -49,11 +49,17 @@ class Packer:
         tensor = read.value
         order = [*(n for n in range(len(read.args)) if n != last), last]
         if (tensor, last, dtype) not in self._packed:
-            axes, length = axes_over(tensor.shape), pieces(tensor.shape[last], CHUNK) * CHUNK
-            packed = Tensor("packed", (*(tensor.shape[n] for n in order[:-1]), length), dtype)
-            write = Write(
-                (packed,), tuple(axes[n] for n in order), (build.cast(tensor[axes], dtype),)
+            padded = [
+                *tensor.shape[:last],
+                pieces(tensor.shape[last], CHUNK) * CHUNK,
+                *tensor.shape[last + 1 :],
+            ]
+            axes, packed = (
+                axes_over(padded),
+                Tensor("packed", tuple(padded[n] for n in order), dtype),
             )
+            value = masked(build.cast(tensor[axes], dtype), axes[last] < tensor.shape[last])
+            write = Write((packed,), tuple(axes[n] for n in order), (value,))
             self.nests.append(Nest(axes, (write,)).without_unit_axes())
             self._packed[tensor, last, dtype] = packed
         moved = self._packed[tensor, last, dtype][tuple(read.args[n] for n in order)]

@@ -11,6 +11,7 @@ from schedules.cuda.tensor.planning.contractions import as_chain
 from schedules.cuda.tensor.planning.exchange import with_sums_exchanged
 from schedules.cuda.tensor.planning.feeding import fed, reading_through
 from schedules.cuda.tensor.planning.merging import with_followers, with_siblings_joined
+from schedules.cuda.tensor.planning.narrowing import with_narrow_results
 from schedules.cuda.tensor.planning.packing import Packer
 from schedules.cuda.tensor.planning.precision import Halves
 from schedules.frontend.program import Program
@@ -26,6 +27,8 @@ KNOBS = {"tensor_cores": ("chains", "apart", "none")}
 
 
 class TensorPasses(OwnPasses):
+    slab_bytes = 2**28
+
     def __init__(self, program: Program, machine: Machine, knobs: Config, sizes: Sizes) -> None:
         self._program, self._gpu, self._sizes = program, Gpu.of(machine), sizes
         self._halves, self._use = Halves(program.outputs, self._gpu), knobs["tensor_cores"]
@@ -58,7 +61,7 @@ class TensorPasses(OwnPasses):
             [reading_through(n, copies) if isinstance(n, Chain) else n for n in graph], outputs
         )
 
-    def on_nests(self, flows: Sequence[Flow]) -> Sequence[Flow]:
+    def on_nests(self, flows: Sequence[Flow], outputs: Collection[Tensor]) -> Sequence[Flow]:
         if self._use == "none":
             return flows
         gpu, sizes, packer = self._gpu, self._sizes, Packer(self._sizes)
@@ -71,4 +74,4 @@ class TensorPasses(OwnPasses):
             return flows
         read = {tensor for flow in flows for tensor in flow.inputs}
         packing = [nest for nest in packer.nests if nest.outputs[0] in read]
-        return with_followers(in_order([*flows, *packing]), sizes)
+        return with_followers(with_narrow_results(in_order([*flows, *packing]), outputs), sizes)

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from adjoint.ir import build, reducers
-from adjoint.ir.expr import TRUE, Expr, Tensor, axis
+from adjoint.ir.expr import Expr, Tensor, axis
 from adjoint.ir.scan import axes_over
 from adjoint.ir.stage import Stage
 from schedules.cuda.tensor.chain import SIDE, Product, joined
-from schedules.cuda.tensor.factors import ONE, Sides, factors_of, sides_of
-from schedules.cuda.tensor.operands import is_exact
+from schedules.cuda.tensor.factors import ONE, Sides, factors_of, sides_of, unguarded
+from schedules.cuda.tensor.operands import is_exact, masked
 from schedules.cuda.tensor.planning.precision import Halves, Precision
 from schedules.work import Sizes
 
@@ -32,10 +32,13 @@ class Plane:
     axes: tuple[Expr, Expr]
     rounding: Precision | None
     lengths: tuple[Stage, ...] = ()  # of each side's vectors, if it sums squared differences
+    is_guarded: bool = False
 
     @staticmethod
     def of(stage: Stage, halves: Halves, sizes: Sizes) -> Plane | None:
-        if not stage.reducer or stage.reducer.kind != "sum" or stage.where is not TRUE:
+        if not stage.reducer or stage.reducer.kind != "sum":
+            return None
+        if stage.where.vars.intersection(stage.reduce_axes):
             return None
         depth, parts = joined(SIDE, stage.reduce_axes)
         if not depth.extent.is_const or not _SHALLOWEST <= depth.extent.value <= DEEPEST:
@@ -58,8 +61,15 @@ class Plane:
         if difference and not (rounding and all(is_exact(x, rounding.dtype) for x in difference)):
             return None
         lengths = tuple(_squared_length(x, depth) for x in (sides.left, sides.right) if difference)
-        single = Stage(stage.outputs, stage.axes, (term,), (depth,), stage.reducer)
-        return Plane(single, sides, (row, column), rounding, lengths)
+        single = Stage(
+            stage.outputs,
+            stage.axes,
+            (build.select(stage.where, term, 0),),
+            (depth,),
+            stage.reducer,
+            stage.where,
+        )
+        return Plane(single, sides, (row, column), rounding, lengths, unguarded(term) is not term)
 
     def ends_of(self, read: Expr) -> tuple[Expr, Expr]:
         """The row and the column of a read."""
@@ -80,9 +90,10 @@ class Plane:
             )
             distance = a + b - tile * 2
             value = build.select((a + b) * _LEAST_DISTANCE <= distance, distance, math.nan)
+        value = masked(value, build.substitute(self.stage.where, point))
         exprs = build.substitute_all([self.stage.values[0], sides.left, sides.right], point)
         term, left, right = exprs
-        return Product(tile, depth, term, left, right, value, bool(self.lengths))
+        return Product(tile, depth, term, left, right, value, bool(self.lengths) or self.is_guarded)
 
     def picked(self, read: Expr) -> tuple[Stage, Expr]:
         """A stage for only the elements that a read picks, and the read of that."""

@@ -52,7 +52,7 @@ class Halves:
 
     @property
     def in_pieces(self) -> Precision | None:
-        """Three bfloat16 numbers hold the 24 bits of a float32, and two hold more than TF32 does."""
+        """Three bfloat16 numbers hold the 24 bits of a float32, and two hold more than TF32."""
         return self._if_supported(Precision("bfloat16", 2 if self._gpu.tf32 else 3))
 
     def _if_supported(self, precision: Precision) -> Precision | None:

@@ -56,7 +56,7 @@ class Readers:
         return [read for read in nest.reads if read.value in self._planes]
 
     def _on_the_plane(self, nest: Nest) -> Nest:
-        """With the plane's row and column as axes. That turns the gradient of a table into a scatter.
+        """With the plane's row and column as axes, which makes a table's gradient a scatter.
 
         t[n] = sum(s[i, i + n] for i)  ->  t[j - i] += s[i, j]
         """
