@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#define UNCHECKED  // the mock's kernels have no hooks, and its memory is not declared
 #include "emulator_runtime.cpp"
 
 namespace {

@@ -8,6 +8,7 @@ from test_released_files import RELEASED
 from tvm import te, topi
 
 import tuner
+from benchmarks.masked import causal_attention
 from tuner.cli.examples import l1_distance, layer_norm
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
@@ -203,3 +204,34 @@ def test_a_released_kernel_is_right_on_two_streams():
     torch.cuda.synchronize()
     for x, y in zip(inputs, results, strict=True):
         torch.testing.assert_close(y, x - x.mean(0), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("spread", [1, 8])
+def test_attention_in_bfloat16_is_as_close_as_pytorchs_and_saves_no_plane(spread):
+    """With large scores, a maximum that was saved in 16 bits would show in the gradients."""
+
+    def fused(q, k, v):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(q[None], k[None], v[None], is_causal=True)[0]
+
+    q, k, v, head = (torch.randn(4, 2048, 64, device="cuda").bfloat16() for _ in range(4))
+    inputs = [x.requires_grad_() for x in (q * spread, k, v)]
+    operator = tuner.pytorch.op(causal_attention)
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+
+    ours = step(operator, inputs, head)
+
+    assert torch.cuda.max_memory_allocated() - held < 4 * 2048 * 2048
+    right = step(fused, [x.detach().double().requires_grad_() for x in inputs], head.double())
+    for mine, theirs, exact in zip(ours, step(fused, inputs, head), right, strict=True):
+        assert (mine - exact).norm() <= 2 * (theirs - exact).norm()
+
+
+def test_tf32_follows_pytorchs_setting():
+    operator, (a, b) = tuner.pytorch.op(topi.matmul), leaves((256, 256), (256, 256))
+    exact, errors = a.double() @ b.double(), []
+    for setting in "highest", "high", "highest":
+        torch.set_float32_matmul_precision(setting)
+        errors.append(((operator(a, b) - exact).norm() / exact.norm()).item())
+    assert errors[0] == errors[2] < 1e-6 < errors[1] < 1e-4

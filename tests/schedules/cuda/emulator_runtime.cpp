@@ -95,6 +95,9 @@ bool races(const Visit& visit) {
 }
 
 void visit(void* address, long size, Action action) {
+#ifdef UNCHECKED
+  return;
+#endif
   char* at = (char*)address;
   if (at >= stacks && at < stacks + MOST_THREADS * STACK) return;
   Region* region = regions;
