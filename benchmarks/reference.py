@@ -65,9 +65,10 @@ _KINKS: dict[str, torch_forms.Form] = {
     "segment_max": _tied_maxima,
     "grid_sample": _on_a_grid_line,
 }
-# Where an intermediate would not fit in float64: how many inputs share the output's first axis.
-_BY_ROWS = {"l1_distance": 1, "gauss_matvec": 1, "splat": 1, "log_matmul": 2, "maxplus_matmul": 2}
-_BY_ROWS |= {"capped_alibi_attention": 4, "soft_nearest": 1}
+# Where an intermediate would not fit in float64: the inputs that share the output's first axis.
+_BY_ROWS = dict.fromkeys(["l1_distance", "gauss_matvec", "splat", "soft_nearest"], (0,))
+_BY_ROWS |= dict.fromkeys(["log_matmul", "maxplus_matmul"], (0, 1))
+_BY_ROWS |= {"capped_alibi_attention": (0, 1, 2, 3), "linear_cross_entropy": (0, 2)}
 
 
 def draw(case: Case) -> tuple[list[Tensor], Tensor]:
@@ -142,12 +143,12 @@ def _path(case: Case) -> Path:
 def _solve(case: Case, inputs: list[Tensor], head: Tensor) -> list[Tensor]:
     """The output and the gradients. Zeroes `head` at the kinks."""
     inputs = [x.detach().double().requires_grad_() if x.is_floating_point() else x for x in inputs]
-    sliced = _BY_ROWS.get(case.name, 0)
+    sliced = _BY_ROWS.get(case.name, ())
     step = len(head) if not sliced else 1 if head.ndim > 2 else _ROWS_AT_ONCE[case.device]
     outputs = []
     for start in range(0, len(head), step):
         rows = slice(start, start + step)
-        part = [x[rows] for x in inputs[:sliced]] + inputs[sliced:]
+        part = [x[rows] if n in sliced else x for n, x in enumerate(inputs)]
         if case.name in _KINKS:
             with torch.no_grad():
                 head[rows] *= ~_KINKS[case.name](*part)

@@ -6,7 +6,7 @@ import functools
 from typing import NamedTuple
 
 from adjoint.ir import build
-from adjoint.ir.expr import TRUE, Expr, walk
+from adjoint.ir.expr import TRUE, Expr, loads, walk
 from schedules.cuda.gpu import WARP, round_up
 from schedules.cuda.tensor.chain import Product
 from schedules.cuda.tensor.operands import inner_axis, is_exact, runs_along
@@ -36,6 +36,7 @@ class Blocking(NamedTuple):
     wgmma: bool
     overlap: bool  # a step's last wgmma runs on into the next step
     crowded: bool  # the registers are capped, so that one more block fits a multiprocessor
+    cached: bool  # a window's copies pass through L1, where the next tap may find them
 
     @property
     def rows(self) -> int:
@@ -74,6 +75,11 @@ class Tile(NamedTuple):
     is_streamed: bool  # anew for each step
     is_copied: bool  # and not computed on its way in
     start: int  # in words, for stage 0
+
+    @property
+    def is_window(self) -> bool:
+        both = {self.outer, self.inner}
+        return any(both <= at.vars for read in loads([self.operand]) for at in read.args)
 
     @property
     def piece_words(self) -> int:

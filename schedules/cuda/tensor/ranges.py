@@ -21,16 +21,8 @@ class Ranges:
     def __init__(self, chain: Chain, block: Expr, rows: int) -> None:
         self._chain, self._block, self._rows = chain, block, rows
         masks = skipping_masks(chain)
-        self._linear = [mask for mask in masks if self._slopes(mask)]
+        self._linear = [mask for mask in masks if _slopes(self._chain, mask)]
         self._others = [mask for mask in masks if mask not in self._linear]
-
-    def _slopes(self, mask: Expr) -> tuple[int, int] | None:
-        if mask.op != "nonneg" or mask.tensors:
-            return None
-        row, column = (
-            index.coefficient(mask.args[0], a) for a in (self._chain.row, self._chain.column)
-        )
-        return None if row is None or not column else (row, column)
 
     def _end_row(self, last: bool) -> Expr:
         return self._block * self._rows + (self._rows - 1) * last
@@ -40,7 +32,7 @@ class Ranges:
         column = self._chain.column
         starts, stops = [const(0)], [column.extent]
         for mask in self._linear:
-            down, across = self._slopes(mask) or (0, 0)
+            down, across = _slopes(self._chain, mask) or (0, 0)
             corner = {self._chain.row: self._end_row(down > 0), column: const(0)}
             slack = build.substitute(mask.args[0], corner) // abs(across)
             starts.append(-slack) if across > 0 else stops.append(slack + 1)
@@ -57,7 +49,7 @@ class Ranges:
         """A test that `mask` holds in all of the block's rows, for `count` columns from `first`."""
 
         def at_worst_corner(part: Expr) -> Expr:
-            if not (slopes := self._slopes(part)):
+            if not (slopes := _slopes(self._chain, part)):
                 return FALSE
             down, across = slopes
             last = first + (count - 1) * (across < 0)
@@ -110,3 +102,17 @@ def skipping_masks(chain: Chain) -> list[Expr]:
         for mask in build.conjuncts(chain.where)
         if chain.width not in mask.vars and (mask.tensors or is_mask(mask))
     ]
+
+
+def lengthens(chain: Chain) -> bool:
+    """Whether later rows have more columns, as under a causal mask."""
+    slopes = [found for mask in skipping_masks(chain) if (found := _slopes(chain, mask))]
+    return bool(slopes) and all(down > 0 for down, _ in slopes)
+
+
+def _slopes(chain: Chain, mask: Expr) -> tuple[int, int] | None:
+    """Of a linear mask, down the rows and across the columns."""
+    if mask.op != "nonneg" or mask.tensors:
+        return None
+    down, across = (index.coefficient(mask.args[0], a) for a in (chain.row, chain.column))
+    return None if down is None or not across else (down, across)

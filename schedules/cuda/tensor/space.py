@@ -28,6 +28,7 @@ _CHOICES = {
     "wgmma": (False, True),
     "overlap": (False, True),
     "crowded": (False, True),
+    "cached": (False, True),
 }
 _WIDEST = 256
 _WAVES = 4
@@ -56,7 +57,7 @@ class TensorSpace(SeededSpace[Blocking]):
         knobs = (2, 4, 8), (1, 2), (32, 64), {*widths[:2], widths[-1]}, (1, 16), engines
         for warps, fragments, columns, width, splits, (wgmma, overlap) in itertools.product(*knobs):
             yield Blocking(
-                warps, fragments, columns, width, 2 + overlap, splits, wgmma, overlap, False
+                warps, fragments, columns, width, 2 + overlap, splits, wgmma, overlap, False, False
             )
 
     def family(self, point: Blocking) -> Hashable:
@@ -99,6 +100,8 @@ class TensorSpace(SeededSpace[Blocking]):
         if refusal := self._refusal(point):
             raise ConfigError(refusal)
         layout, gpu = Layout(self._recipe, point), self.gpu
+        if point.cached and not any(t.is_window and t.is_copied for t in layout.tiles.values()):
+            raise ConfigError("no operand is a window")
         costs = costs_of(layout, gpu, self._sizes)
         if costs.shared_bytes > gpu.dynamic_shared_bytes or costs.blocks > MOST_BLOCKS:
             raise ConfigError(f"{costs.blocks} blocks of {costs.shared_bytes} bytes are too much")

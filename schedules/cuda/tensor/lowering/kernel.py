@@ -22,7 +22,7 @@ from schedules.cuda.tensor.lowering.engines import Mma, Sums, View, Wgmma
 from schedules.cuda.tensor.lowering.epilogue import Epilogue
 from schedules.cuda.tensor.lowering.points import Points
 from schedules.cuda.tensor.lowering.shared import Shared
-from schedules.cuda.tensor.ranges import Ranges
+from schedules.cuda.tensor.ranges import Ranges, lengthens
 from schedules.nests.nest import Nest
 
 
@@ -72,8 +72,12 @@ class ChainKernel:
         ]
         local = [*self._points.scratch, *self._engine.scratch, *epilogue.scratch]
         local += [sums.tensor for sums in self._sums + self._parts]
+        rows = self._rows
+        if rows.is_axis and lengthens(chain):  # the longest start first, so that none ends late
+            rows = axis("from_last", rows.extent)
+            body.insert(0, Assign([(self._rows, rows.extent - 1 - rows)]))
         # Blocks that run together then share the larger operand's tiles in L2.
-        tiles = sorted([self._widths, self._rows], key=lambda block: block.hi)
+        tiles = sorted([self._widths, rows], key=lambda block: block.hi)
         blocks = [*tiles, self._part, *reversed(chain.batch)]
         storage = {"local": local, DYNAMIC: [shared.tensor]}
         return launch(blocks, self._thread, storage, body, resident)

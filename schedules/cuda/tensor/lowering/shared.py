@@ -77,7 +77,8 @@ class Shared:
         count = const(CHUNK) if (extent % CHUNK).equals(0) else build.minimum(extent - inner, CHUNK)
         size = build.select(mask & (outer < tile.outer.extent) & (inner < extent), 2 * count, 0)
         operands = self.address(words[0]), Address(source), 16, build.cast(size, "uint32")
-        return Ptx.of("cp.async.cg.shared.global", *operands)
+        level = "ca" if self._layout.blocking.cached and tile.is_window else "cg"
+        return Ptx.of(f"cp.async.{level}.shared.global", *operands)
 
     def _computed(self, tile: Tile, words: Sequence[Expr], outer: Expr, inner: Expr) -> Statement:
         whole = (tile.inner.extent % CHUNK).equals(0)
