@@ -69,6 +69,15 @@ def random_program(
     return builder.program()
 
 
+def random_chain(random, dtype):
+    """Two products with a mask and elementwise work between them, and perhaps a stage after."""
+    builder = _Builder(random, dtype, longest_axis=3)
+    builder.add_masked_chain(of_products=True)
+    if builder.chance(0.4):
+        builder.add_stage()
+    return builder.program()
+
+
 class _Builder(Scans, Sparse):
     def program(self):
         def reference(*arrays, each=lambda array: array):

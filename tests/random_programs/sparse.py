@@ -5,7 +5,7 @@ import math
 import numpy as np
 from tvm import te, topi
 
-from random_programs.functions import NUMPY, TE
+from random_programs.functions import BINARY, NUMPY, TE, UNARY
 from random_programs.stages import Stages
 
 
@@ -58,12 +58,45 @@ class Sparse(Stages):
         a, b = self.mask(rows, columns), self.mask(rows, columns)
         return lambda *at: a(*at) & b(*at)
 
-    def add_masked_chain(self):
+    def operand(self, extents):
+        """A tensor with these axes in any order. It may lack the batch, or be in a function."""
+        order = [n for n in range(len(extents)) if n >= len(extents) - 2 or self.chance(0.8)]
+        self.random.shuffle(order)
+        number = self.placeholder(
+            self.rng.uniform(-1, 1, [extents[n] for n in order]).astype(self.dtype)
+        )
+        unary = self.random.choice(UNARY) if self.chance(0.3) else lambda xp, x: x
+        return lambda xp, t, i: unary(xp, xp.read(t[number], [i[n] for n in order]))
+
+    def product(self, plane, depth):
+        """A sum of products of a row's values and a column's, then any function of it."""
+        *batch, rows, columns = plane
+        left, right = (self.operand((*batch, side, depth)) for side in (rows, columns))
+        sums = self.reduced(
+            plane,
+            depth,
+            lambda xp, t, i: left(xp, t, (*i[:-2], i[-1])) * right(xp, t, (*i[:-3], *i[-2:])),
+        )
+        axes = self.random.choice([[-1], [-2], [-1], [-2, -1]])
+        sides = tuple(plane[n] for n in axes)
+        other = self.value(sides, 1) if self.chance(0.3) else self.operand(sides)
+        binary = self.random.choice(BINARY)
+        return self.pointwise(
+            plane,
+            lambda xp, t, i: binary(xp, xp.read(t[sums], i), other(xp, t, [i[n] for n in axes])),
+        )
+
+    def add_masked_chain(self, of_products=False):
         """Scores, a mask, perhaps a softmax, and a sum along one side."""
         random, (rows, columns) = self.random, self.long_extents(2)
         batch, (width,) = self.extents(0, 1), self.extents(1, 1)
+        if of_products:  # large enough for a GPU to fuse
+            rows, columns, width = rows + 52, columns + 52, width + 7
         plane, mask = (*batch, rows, columns), self.mask(rows, columns)
-        scores = self.reduced(plane, width, self.value((*plane, width), 1))
+        if of_products:
+            scores = self.product(plane, random.choice([8, 11, 16]))
+        else:
+            scores = self.reduced(plane, width, self.value((*plane, width), 1))
         softmax, other = self.chance(0.6), self.chance(0.3)
         fill = random.choice([-math.inf, -1e4]) if softmax else 0
 
@@ -83,7 +116,8 @@ class Sparse(Stages):
             total = read(self.reduced(plane[:-1], columns, e), -1)
             weights = self.pointwise(plane, lambda *at: e(*at) / total(*at))
         kept, summed = (columns, rows) if other else (rows, columns)
-        self.unread, value = None, self.value((*batch, width, summed), 1)
+        self.unread, sides = None, (*batch, width, summed)
+        value = self.operand(sides) if of_products else self.value(sides, 1)
 
         def term(xp, t, i):
             *b, row, d, k = i

@@ -93,10 +93,10 @@ def interpreted(inputs, outputs, arrays):
     return [known[tensor] for tensor in program.outputs]
 
 
-def assert_same(actual, expected, tolerance):
+def assert_same(actual, expected, tolerance, least_scale=1e-3):
     """Equal up to `tolerance` of each array's largest finite value; NaN and inf exactly."""
     for ours, theirs in zip(actual, expected, strict=True):
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-3)
+        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=least_scale)
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
 
 

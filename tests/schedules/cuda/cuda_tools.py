@@ -27,11 +27,16 @@ needs_gpu = pytest.mark.skipif(not architectures(), reason="there is no GPU")
 
 def random_case(seed):
     """(inputs, outputs, arrays) for a random program and its gradients."""
-    program = random_program(random.Random(seed), "float64", longest_axis=(6, 11, 19)[seed % 3])
-    head = te.placeholder(program.output.shape, "float64", "head")
+    return step_case(
+        random_program(random.Random(seed), "float64", longest_axis=(6, 11, 19)[seed % 3]), seed
+    )
+
+
+def step_case(program, seed):
+    head = te.placeholder(program.output.shape, program.output.dtype, "head")
     outputs = [program.output, *adjoint.differentiate(program.output, program.float_inputs, head)]
     values = np.random.default_rng(seed).standard_normal(tuple(map(int, head.shape)))
-    return [*program.inputs, head], outputs, [*program.arrays, values]
+    return [*program.inputs, head], outputs, [*program.arrays, values.astype(str(head.dtype))]
 
 
 def plan_of(inputs, outputs, target=H100, **fusion):

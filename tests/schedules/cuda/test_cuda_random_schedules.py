@@ -1,10 +1,12 @@
 """Every CUDA schedule in the space gives the reference's values."""
 
 import os
+import random
 
 import numpy as np
 import pytest
-from cuda_tools import random_case
+from cuda_tools import random_case, step_case
+from random_programs import random_chain
 from schedule_tools import assert_same, interpreted
 from small_workloads import SMALL, workload_case
 
@@ -31,6 +33,14 @@ def test_a_workload_under_a_random_config(run, seed):
 def test_a_random_program_and_its_gradients_under_a_random_config(run, seed):
     case = random_case(seed)
     assert_same(run(*case, seed), interpreted(*case), 1e-9)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+@pytest.mark.sweep
+def test_a_random_chain_and_its_gradients_under_a_random_config(run, seed):
+    case = step_case(random_chain(random.Random(seed), "float32"), seed)
+    # A softmax ignores a row's bias, whose gradient is then zero but for rounding.
+    assert_same(run(*case, seed), interpreted(*case), 2e-4, least_scale=1)
 
 
 @pytest.mark.parametrize("seed", range(8))
