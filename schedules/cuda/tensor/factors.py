@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from adjoint.ir import build
-from adjoint.ir.expr import Expr, const
+from adjoint.ir.expr import Expr, const, walk
 
 ONE = const(1, "float32")
 _MOST_FACTORS = 32
+_LARGEST_SEARCHED = 40  # nodes
 
 
 def factors_of(value: Expr) -> list[Expr]:
@@ -25,6 +26,30 @@ def factors_of(value: Expr) -> list[Expr]:
             case factor:
                 factors.append(factor)
     return factors
+
+
+def factors_along(value: Expr, summed: Collection[Expr]) -> list[Expr]:
+    """As `factors_of`, with what all arms of a factor share along the `summed` axes taken out.
+
+    x[k] * a + x[k] * b  ->  x[k] * (a + b), as in the gradient of an operand that is computed.
+    """
+    return [part for factor in factors_of(value) for part in _taken_out(factor, summed)]
+
+
+def _taken_out(factor: Expr, summed: Collection[Expr]) -> list[Expr]:
+    fixed = factor.args[:1] if factor.op == "select" else ()
+    is_linear = factor.op in ("add", "sub", "select") and len(walk([factor])) <= _LARGEST_SEARCHED
+    if not is_linear or any(not test.vars.isdisjoint(summed) for test in fixed):
+        return [factor]
+    arms = [factors_along(arm, summed) for arm in factor.args[len(fixed) :]]
+    moving = [[f for f in arm if not f.vars.isdisjoint(summed)] for arm in arms]
+    first, *others = [
+        own for own, arm in zip(moving, arms, strict=True) if not arm[0].equals(0)
+    ] or [[]]
+    if not first or any(without(first, own) != [] for own in others):
+        return [factor]
+    rest = (product_of(f for f in arm if f.vars.isdisjoint(summed)) for arm in arms)
+    return [*first, build.rebuild(factor, [*fixed, *rest])]
 
 
 def product_of(factors: Iterable[Expr]) -> Expr:
@@ -66,7 +91,7 @@ class Sides(NamedTuple):
 def sides_of(term: Expr, kept: Sequence[Expr], summed: Collection[Expr]) -> Sides | None:
     if term.dtype != "float32":
         return None
-    factors = factors_of(unguarded(term))
+    factors = factors_along(unguarded(term), summed)
     moving = [(f, f.vars.intersection(kept)) for f in factors if not f.vars.isdisjoint(summed)]
     for (_, a), (_, b) in itertools.combinations(moving, 2):
         if a - b and b - a and all(axes <= a or axes <= b for _, axes in moving):

@@ -19,7 +19,7 @@ from adjoint.ir import build, reducers
 from adjoint.ir.expr import TRUE, Expr, loads, scalar, walk
 from adjoint.ir.reducers import Reducer
 from schedules.cuda.tensor.chain import Chain
-from schedules.cuda.tensor.factors import ONE, factors_of, product_of, unguarded
+from schedules.cuda.tensor.factors import ONE, factors_along, factors_of, product_of, unguarded
 from schedules.cuda.tensor.operands import is_exact, masked, rounded
 from schedules.nests.nest import Write
 
@@ -141,6 +141,10 @@ class Recipe:
         chain, (value,) = self.chain, write.values
         term = unguarded(value) if chain.is_wide(write) else value
         factors = factors_of(term)
+        spread = [f for f in factors if {chain.row, chain.column, chain.width} <= f.vars]
+        factors = [f for f in factors if f not in spread] + factors_along(
+            product_of(spread), [chain.column]
+        )
         scale = product_of(f for f in factors if chain.column not in f.vars)
         moving = [f for f in factors if chain.column in f.vars]
         shifted = [f for f in moving if self._reads_results(f)]

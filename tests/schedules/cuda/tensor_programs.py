@@ -176,6 +176,12 @@ def gated(x, gate, w, bias):
     return topi.tanh(y + bias)
 
 
+def activated(x, w):
+    k = te.reduce_axis((0, x.shape[1]))
+    shape = x.shape[0], w.shape[1]
+    return te.compute(shape, lambda i, j: te.sum(x[i, k] * te.sigmoid(x[i, k]) * w[k, j], k))
+
+
 def triangular(a, b):
     k = te.reduce_axis((0, a.shape[1]))
     return te.compute(b.shape, lambda i, j: te.sum(a[i, k] * b[k, j], k, where=k <= i))
@@ -192,6 +198,7 @@ CONTRACTIONS = {
     "gated": Case(
         gated, lambda t, x, g, w, b: (x * g @ w + b).tanh(), [(40, 24), (24,), (24, 32), (32,)]
     ),
+    "activated": Case(activated, lambda t, x, w: x * x.sigmoid() @ w, [(40, 24), (24, 32)]),
     "triangular": Case(triangular, lambda t, a, b: a.tril() @ b, [(150, 150), (150, 48)]),
     "experts": Case(
         ragged.expert_matmul,
