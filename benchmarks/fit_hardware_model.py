@@ -16,7 +16,6 @@ _FACTORS = 1.25, 1 / 1.25, 3, 1 / 3
 _LEAST_GAIN = 0.002
 _SHARES = "overlap", "exposed"  # which the model also takes from 1
 _SAME_FOR_ALL_TRIALS = ("launch_seconds",)  # so the differences between trials cannot tell it
-_FARTHEST = 3.1  # a number that moves by more stands in for something that the model lacks
 
 
 def fit(logs: list[str], kind: str) -> tuple[dict[str, float], float, float]:
@@ -42,10 +41,8 @@ def fit(logs: list[str], kind: str) -> tuple[dict[str, float], float, float]:
         return known[values]
 
     def scaling(n: int):
-        least, most = start[n] / _FARTHEST, 1 if names[n] in _SHARES else start[n] * _FARTHEST
-        return lambda old: [
-            (*old[:n], min(max(old[n] * f, least), most), *old[n + 1 :]) for f in _FACTORS
-        ]
+        most = 1 if names[n] in _SHARES else np.inf
+        return lambda old: [(*old[:n], min(old[n] * f, most), *old[n + 1 :]) for f in _FACTORS]
 
     free = [n for n, name in enumerate(names) if name not in _SAME_FOR_ALL_TRIALS]
     best = descend(start, list(map(scaling, free)), error, _LEAST_GAIN)

@@ -115,7 +115,9 @@ def _ours(case: Case, problem: Problem, log: Path | None) -> Contender:
         contender.step()
         kernels = operator.kernels
     else:
-        kernels = [tuner.compile(*case.step(), case.target, log=log)]
+        # Cards of one architecture differ little, and there may be no time to tune on each.
+        tuned_on = tuner.read_log(log)[-1].device if log and case.device == "cuda" else None
+        kernels = [tuner.compile(*case.step(), case.target, log=log, device=tuned_on)]
         arrays = [*problem.inputs, problem.head]
         as_they_are = case.device == "cuda" or case.dtype == "bfloat16"
         given = arrays if as_they_are else [tensor.numpy() for tensor in arrays]

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import tvm
 
+_SHARED_KILOBYTES = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+_FEWEST_SHARED_KILOBYTES = 99  # from sm_80 on
+
 
 @functools.cache
 def load_runtime() -> None:
@@ -44,3 +47,8 @@ def runs_on(arch: str, gpu_arch: str) -> bool:
     """Machine code runs on later GPUs of its own generation. With the suffix "a", on no other."""
     wanted, found = capability(arch), capability(gpu_arch)
     return found == wanted or (found > wanted and found // 10 == wanted // 10 and arch[-1] != "a")
+
+
+def most_shared_bytes(arch: str) -> int:
+    """What one block can have, if its kernel asks for more than the usual 48 KB."""
+    return _SHARED_KILOBYTES.get(capability(arch), _FEWEST_SHARED_KILOBYTES) * 2**10

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 
 from adjoint.ir.expr import numpy_dtype
-from schedules.gpus import capability
+from schedules.gpus import capability, most_shared_bytes
 from schedules.machine import TF32, Machine
 
 WARP = 32
@@ -18,8 +18,6 @@ EXPECTED = 0
 """As a count of resident blocks: as many as the hardware model expects to fit."""
 
 _STATIC_SHARED_BYTES = 48 * 2**10
-_OPT_IN_KILOBYTES = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
-_FEWEST_OPT_IN_KILOBYTES = 99  # from sm_80 on
 _MOST_THREADS = 1024
 _REGISTER_FILE = 2**16
 
@@ -67,7 +65,7 @@ class Gpu:
         threads = [target.get(key, _MOST_THREADS) for key in _THREAD_LIMITS]
         card = _CARDS[max(known for known in _CARDS if known <= arch)]
         shared = target.get("max_shared_memory_per_block", _STATIC_SHARED_BYTES)
-        most = _OPT_IN_KILOBYTES.get(arch, _FEWEST_OPT_IN_KILOBYTES) * 2**10
+        most = most_shared_bytes(target["arch"])
         return Gpu(
             arch,
             min(_MOST_THREADS, *threads),

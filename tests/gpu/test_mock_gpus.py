@@ -6,7 +6,9 @@ import mock_gpus
 import pytest
 from cuda_tools import needs_emulator
 from tuning_helpers import run_python
+from tvm import te, topi
 
+import tuner
 from schedules.gpus import architectures, runs_on
 
 pytestmark = [
@@ -47,6 +49,23 @@ with pytest.raises(ValueError, match="there is no cuda:3"):
     tuner.compile(*product(), "cuda:3")
 """
     run_python(script, **mock | {"MOCK_GPUS": "80 90 90", "MOCK_LOG": str(tmp_path / "memory")})
+
+
+@pytest.mark.skipif(bool(architectures()), reason="the files are to hold CUDA C")
+def test_a_tensor_core_kernel_loads_only_where_it_can_run(mock, tmp_path):
+    a, b = te.placeholder((4096, 4096), "float16"), te.placeholder((4096, 4096), "float16")
+    targets = {"hopper": {"arch": "sm_90"}, "large": {"arch": "sm_80"}}
+    targets["portable"] = {"arch": "sm_80", "max_shared_memory_per_block": 99 * 2**10}
+    for name, target in targets.items():
+        tuner.compile([a, b], [topi.matmul(a, b)], {"kind": "cuda", **target}).save(tmp_path / name)
+    script = f"""
+import pytest, tuner
+for name, lacked in ("hopper", "wgmma"), ("large", "shared memory"):
+    with pytest.raises(tuner.HardwareError, match=f"is sm_120, which lacks.*{{lacked}}"):
+        tuner.load({str(tmp_path)!r} + "/" + name)
+assert tuner.load({str(tmp_path / "portable")!r}).signature
+"""
+    run_python(script, **mock | {"MOCK_GPUS": "120"})
 
 
 def test_a_runtime_off_the_loaders_path_is_found_after_tvm_was_imported(mock, tmp_path):

@@ -150,7 +150,7 @@ def kernel_for(program: Program, machine: Machine, choice: Choice, symbol: str =
     else:
         binary, origins, module = binary_for(program, machine, choice, symbol)
         module, source = binary.load() if module is None else module, binary.source
-    code = Code(module, source, requirements, symbol, gpu=machine.gpu)
+    code = Code(module, source, Requirements.of(machine, source), symbol, gpu=machine.gpu)
     return Kernel(Signature.of(program), code, origins)
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 import tvm
 
-from schedules.gpus import architectures, runs_on
+from schedules.cuda.emit import toolchain
+from schedules.gpus import architectures, capability, most_shared_bytes, runs_on
 from schedules.machine import Machine, absent_features, emitted_features
 from schedules.resources import available_cores
 from tuner.errors import HardwareError
@@ -23,19 +24,32 @@ class Requirements(msgspec.Struct, frozen=True):
     processor: str
     cpu_features: tuple[str, ...] = ()
     gpu_arch: str | None = None
+    shared_bytes: int = 0  # in one block
+    hopper: bool = False
 
     @classmethod
-    def of(cls, machine: Machine) -> Requirements:
+    def of(cls, machine: Machine, source: str = "") -> Requirements:
         triple = machine.target.get("mtriple") or tvm.target.codegen.llvm_get_system_triple()
         features = emitted_features(machine.cpu_features)
-        return cls(_processor(triple), features, machine.target.get("arch"))
+        if machine.kind != "cuda":
+            return cls(_processor(triple), features)
+        own = toolchain.shared_bytes(source), toolchain.needs_hopper(source)
+        return cls(_processor(triple), features, machine.target["arch"], *own)
 
     def gpus(self) -> list[int]:
         """Those of this machine that can run the code."""
         arch = self.gpu_arch
-        return (
-            [n for n, found in enumerate(architectures()) if runs_on(arch, found)] if arch else []
-        )
+        gpus = enumerate(architectures() if arch else ())
+        return [
+            n for n, found in gpus if arch and runs_on(arch, found) and not self.lacked_by(found)
+        ]
+
+    def lacked_by(self, arch: str) -> str | None:
+        """What rules out an architecture, even if the source were compiled for it."""
+        if self.hopper and capability(arch) != 90:
+            return "wgmma"
+        too_little = self.shared_bytes > most_shared_bytes(arch)
+        return f"{self.shared_bytes} bytes of shared memory for a block" if too_little else None
 
     def unmet(self, gpu: int | None = None) -> str | None:
         """Why this machine cannot run the code, on `gpu` or else on any, if it cannot."""
@@ -49,7 +63,9 @@ class Requirements(msgspec.Struct, frozen=True):
         if not (found := architectures()):
             return f"the kernel needs a CUDA GPU ({self.gpu_arch}), and none was found"
         if not (usable := self.gpus()) or gpu not in (None, *usable):
-            return f"the kernel is for {self.gpu_arch}, and cuda:{gpu or 0} is {found[gpu or 0]}"
+            here = found[gpu or 0]
+            lacked = f", which lacks {what}" if (what := self.lacked_by(here)) else ""
+            return f"the kernel is for {self.gpu_arch}, and cuda:{gpu or 0} is {here}{lacked}"
         return None
 
     def check(self, gpu: int | None = None) -> None:

@@ -87,6 +87,7 @@ def read(path: PathLike) -> tuple[Signature, Code, tuple[Origin, ...]]:
 
 
 def _for_a_gpu_here(needs: Requirements, arch: str) -> Requirements:
-    """A file made without a GPU holds CUDA C, which also compiles for any later generation."""
+    """A file made without a GPU holds CUDA C, which also compiles for later generations."""
     later = (found for found in architectures() if capability(found) >= capability(arch))
-    return needs if needs.gpus() else msgspec.structs.replace(needs, gpu_arch=next(later, arch))
+    able = next((found for found in later if not needs.lacked_by(found)), arch)
+    return needs if needs.gpus() else msgspec.structs.replace(needs, gpu_arch=able)

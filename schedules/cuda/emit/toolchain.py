@@ -21,6 +21,9 @@ from schedules.gpus import architectures, load_runtime
 MARKER = "te_adjoint_block"
 """A variable in each of our kernels, by which their source is told from other TVM code."""
 
+SHARED_NAME = "shared_{}_bytes"
+"""Of a kernel's dynamic array, whose size the source does not give otherwise."""
+
 HARMLESS_SPILL = 32
 """Bytes. A few addresses kept in memory cost less than a resident block does."""
 
@@ -33,6 +36,16 @@ _INTEGER_TYPES = "".join(
     f"typedef signed {name} int{bits}_t; typedef unsigned {name} uint{bits}_t;\n"
     for name, bits in [("char", 8), ("short", 16), ("int", 32), ("long long", 64)]
 )
+
+
+def needs_hopper(source: str) -> bool:
+    """No later generation has wgmma."""
+    return "wgmma.mma_async" in source
+
+
+def shared_bytes(source: str) -> int:
+    sizes = re.findall("extern __shared__ .* " + SHARED_NAME.format(r"(\d+)"), source)
+    return max(map(int, sizes), default=0)
 
 
 @functools.cache
@@ -55,7 +68,7 @@ def install() -> None:
 def without_spills(compiler: Compiler, source: str, arch: str) -> tuple[bytes, str]:
     """Raises each kernel's cap on registers, if it has one, until next to nothing spills."""
     source = str(source)
-    arch = "sm_90a" if "wgmma.mma_async" in source else arch  # which only Hopper will ever have
+    arch = "sm_90a" if needs_hopper(source) else arch
     while True:
         cubin, report = compiler(source, arch)
         relaxed = source

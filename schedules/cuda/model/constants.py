@@ -19,7 +19,7 @@ class Constants:
     prologue: float = 30.0
     loop_turn: float = 24.0
     global_access: float = 3.6
-    division: float = 6.0  # to take a joined axis apart, for each element copied
+    division: float = 2.0  # to take a joined axis apart, for each chunk copied
     # Registers
     base_registers: float = 18.0
     uncapped: float = 1.15  # what ptxas takes if it may, for each that we count

@@ -96,7 +96,7 @@ def _count_copies(costs: Costs, layout: Layout, steps: int) -> None:
         times = steps if tile.is_streamed else 1
         chunks = times * tile.lines * tile.length / (CHUNK * layout.blocking.threads)
         divisions = sum(e.op in ("floordiv", "floormod") for e in walk([tile.operand]))
-        each = 3.0 + 2 * divisions
+        each = 3 + FITTED.division * divisions
         if not tile.is_copied:
             each += CHUNK * (3 * tile.pieces + divisions + _operations([tile.operand], False))
             costs.waits += times * FITTED.memory_latency / 2

@@ -10,6 +10,7 @@ from adjoint.ir import build
 from adjoint.ir.expr import INDEX, TRUE, Expr, Tensor, axis, const, node
 from schedules.code.statements import Assign, If, Statement, cell, with_cells
 from schedules.cuda.emit.statements import Address, Ptx, pack, unpack
+from schedules.cuda.emit.toolchain import SHARED_NAME
 from schedules.cuda.tensor.layout import PANEL, Layout, Tile
 from schedules.cuda.tensor.operands import CHUNK, as_copy
 
@@ -24,7 +25,7 @@ Origins = Mapping[Expr, Expr]
 class Shared:
     def __init__(self, layout: Layout, thread: Expr, copies_ahead: bool) -> None:
         self._layout, self._thread, self._copies_ahead = layout, thread, copies_ahead
-        self.tensor = Tensor("shared", (const(layout.words),), "uint32")
+        self.tensor = Tensor(SHARED_NAME.format(4 * layout.words), (const(layout.words),), "uint32")
         self.base = axis("shared_base", _ADDRESSES)
 
     def prologue(self) -> Statement:
