@@ -12,6 +12,7 @@ from tvm import te, topi
 
 import adjoint
 import tuner
+from schedules.cpu.lowering import gaps
 
 # For a longer hunt: TE_ADJOINT_SEEDS=0:2000 scripts/test --sweeps -k test_random_schedules
 SEEDS = range(*map(int, os.environ.get("TE_ADJOINT_SEEDS", "0:40").split(":")))
@@ -44,6 +45,15 @@ def test_a_workload_under_a_random_config(seed):
     results = run(inputs, outputs, arrays, seed, random_target(seed))
 
     assert_same(results, interpreted(inputs, outputs, arrays), 2e-5)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep
+def test_gaps_after_every_row_and_plane_of_scratch_change_no_value(seed, monkeypatch):
+    for name in "_ALIASING_ROWS", "_ALIASING_PLANES", "_FEWEST_ROWS":
+        monkeypatch.setattr(gaps, name, 1)
+    test_a_random_program_and_its_gradients_under_a_random_config(seed)
+    test_a_workload_under_a_random_config(seed)
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adjoint.ir import build, index
-from adjoint.ir.expr import TRUE, Expr, Tensor, axis, const, node, numpy_dtype, walk
+from adjoint.ir.expr import TRUE, Expr, Tensor, axis, const, node
 from schedules.code.statements import Allocate, Grid, If, Let, Loop, Statement, cell
 from schedules.code.stepping import stepped
 from schedules.cpu.config import Blocking, CpuConfig, Tiling
+from schedules.cpu.lowering.gaps import with_gaps
 from schedules.cpu.lowering.helper_nests import Step, StepBuilder, Steps
 from schedules.cpu.lowering.plain import plain_blocking, plain_tiling
 from schedules.cpu.lowering.tiles import tiled
@@ -20,8 +21,6 @@ from schedules.fusion.scans.sweep import Sweep
 from schedules.machine import Machine
 from schedules.nests.nest import TIME, Nest, Rewrite, element_count
 from schedules.nests.timing import Rings
-
-_ALIASING_BYTES = 1024  # rows this far apart crowd into a few cache sets
 
 
 def lower_blocks(
@@ -59,21 +58,6 @@ def _in_rings(steps: Steps, sweep: Sweep) -> Steps:
     return Steps(before, steps.after[:-1], homes)
 
 
-def _spread(scratch: Tensor, held: Sequence[Tensor], nests: Sequence[Nest]) -> Tensor:
-    """With a gap after each row, if the rows would otherwise fall in the same sets of the cache."""
-    if len(scratch.shape) < 2:
-        return scratch
-    (*rows, width), itemsize = scratch.shape, numpy_dtype(scratch.dtype).itemsize
-    if not width.is_const or width.value * itemsize % _ALIASING_BYTES:
-        return scratch
-    read = [a.args[-1] for nest in nests for a in nest.reads if a.value in held]
-    written = [a.args[-1] for nest in nests for a in nest.targets if a.value in held]
-    passes_the_end = any(column.hi >= width.value for column in read)  # where it must find zero
-    if passes_the_end or any(expr.op == "floormod" for expr in walk(read + written)):
-        return scratch
-    return Tensor(scratch.name, (*rows, width + 64 // itemsize), scratch.dtype)
-
-
 class _Lowering:
     def __init__(
         self, profile: Profile, blocking: Blocking, machine: Machine, sweep: Sweep | None = None
@@ -97,7 +81,7 @@ class _Lowering:
                     shrunk[old] if steps.sliced.get(new) == steps.sliced.get(old) else shrunk[new]
                 )
         spread = {
-            own: _spread(own, [t for t in scratch if shrunk[t] is own], nests)
+            own: with_gaps(own, [t for t in scratch if shrunk[t] is own], nests)
             for own in shrunk.values()
         }
         shrunk = {tensor: spread[own] for tensor, own in shrunk.items()}

@@ -9,7 +9,7 @@ from schedules.cpu.placement import Placement
 from schedules.nests.access import Access
 
 LINE = 64
-_WAY = 4096
+_WAY, _WAYS = 4096, 8
 
 
 class Footprint(NamedTuple):
@@ -88,6 +88,15 @@ class MemoryModel:
             for k, access in enumerate(self.accesses):
                 if name in access.contiguous:
                     self.streams[k] = self._footprints[n][k].runs
+
+    def evicts_itself(self, k: int) -> bool:
+        """Whether the rows that the innermost loop visits are more than one set of L1 holds."""
+        inner = self._footprints[min(1, len(self._trips))][k]
+        return (
+            not self._spread[k]
+            and inner.crowding * inner.bytes > _WAYS * _WAY
+            and inner.crowding > _WAYS
+        )
 
     def lost_between_steps(self, capacity: int) -> float:
         """The lines that a scan along rows fetches again at each step."""

@@ -20,6 +20,7 @@ class Constants:
     launch: float = 5000.0  # of a parallel loop
     far_run: float = 25.0  # to find a new run of lines beyond L2
     shared_line: float = 40.0  # a cache line that two threads write
+    conflict: float = 20.0  # to update a partial result that its neighbours have pushed out of L1
     # Cycles for each element
     copy_straight: float = 1.5  # of a vector of them
     copy_turned: float = 0.5

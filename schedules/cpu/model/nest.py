@@ -86,11 +86,24 @@ class NestModel:
         compute, near, far = self._compute, near * placement.stretches, far * placement.stretches
         overlapped, in_turn = max(compute, near, far), compute + near * FITTED.l2_exposed + far
         block = (overlapped * FITTED.overlap + in_turn * (1 - FITTED.overlap)) / profile.parts
-        block += traffic.false_sharing(placement, memory) * placement.stretches
+        block += (
+            traffic.false_sharing(placement, memory) + self._conflicts(memory)
+        ) * placement.stretches
         self._transfers = block, near, far, refetch, l1_runs, working_set, memory
         copies, results, launches = self._helpers
         cycles = (block * self._blocks * self._share + copies + results) * self._growth
         return cycles + launches * FITTED.launch * self._steps
+
+    def _conflicts(self, memory: MemoryModel) -> float:
+        """Partial results that lie a multiple of 4 KB apart miss L1 at every update."""
+        placement, profile = self.placement, self.placement.profile
+        return FITTED.conflict * sum(
+            [
+                self._core.visits(write.strides)
+                for n, write in enumerate(profile.writes)
+                if placement.resumes(n) and memory.evicts_itself(len(profile.reads) + n)
+            ]
+        )
 
     @functools.cached_property
     def predicted(self) -> float:

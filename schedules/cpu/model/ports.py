@@ -132,6 +132,10 @@ class CoreModel:
             "tile_vectors": self._along_vector(self.counts, 0),
         }
 
+    def visits(self, axes: Container[str]) -> float:
+        """How often a block loads or stores a value that changes along these axes."""
+        return self._runs[self._depth(axes)] * self._instances(axes)
+
     def _depth(self, axes: Container[str]) -> int:
         depth = len(self._loops)
         while depth and self._loops[depth - 1] not in axes:
