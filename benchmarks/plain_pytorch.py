@@ -65,7 +65,9 @@ def against_the_expression(name: str) -> float:
         torch.compile(form, backend="te_adjoint", dynamic=False),
     )
     for side in sides:
-        assert reference.error(step(side), problem.answers) <= reference.tolerance(case, problem)
+        assert reference.is_close_enough(
+            case, problem, reference.error(step(side), problem.answers)
+        )
     written, traced = in_turns([functools.partial(step, side) for side in sides])
     print(f"| `{name}` | {written:.3g} | {traced:.3g} | {written / traced:.2f} |", flush=True)
     return written / traced

@@ -109,17 +109,16 @@ def load(case: Case) -> Problem:
     return problem
 
 
-def tolerance(case: Case, problem: Problem) -> float:
+def is_close_enough(case: Case, problem: Problem, found: float) -> bool:
     """Where the type cannot hold a workload that closely, a side may be twice as far off as
-    PyTorch's first form. That is so for CTC's long sums of logarithms, and for 16-bit chains."""
-    is_chain = case.dtype == "bfloat16" and case.workload.group in ("masked", "ragged")
-    if case.name != "ctc" and not is_chain:
-        return TOLERANCE[case.dtype]
+    PyTorch. That is so for CTC's long sums of logarithms, and for intermediates in bfloat16."""
+    if found <= TOLERANCE[case.dtype] or (case.name != "ctc" and case.dtype != "bfloat16"):
+        return found <= TOLERANCE[case.dtype]
     inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in problem.inputs]
     output = torch_forms.forms_for(case.name, case.device, "eager")[0](*inputs)
     floats = [x for x in inputs if x.requires_grad]
     results = output.detach(), *torch.autograd.grad(output, floats, problem.head)
-    return max(TOLERANCE[case.dtype], 2 * error(results, problem.answers))
+    return found <= 2 * error(results, problem.answers) < math.inf
 
 
 def error(results: Sequence[Tensor], answers: Sequence[Tensor]) -> float:

@@ -46,7 +46,7 @@ def measure(side: str, case: Case) -> Measurement:
             complaints.append(f"form {number} runs out of memory")
             continue
         rounds_every_step = side in PEERS and case.dtype == "bfloat16" and error < math.inf
-        if not rounds_every_step and error > reference.tolerance(case, problem):
+        if not rounds_every_step and not reference.is_close_enough(case, problem, error):
             complaints.append(f"form {number} gives wrong values (error {error:.1e})")
         elif (seconds := median_seconds(contender.step, _SECONDS[case.device])) < (
             best.seconds or math.inf

@@ -67,7 +67,6 @@ class SpacedTask(Task):
         return min(defaults, key=lambda pair: pair[0].predicted(pair[1]))
 
     def forget_estimates(self) -> None:
-        """For when the hardware model's numbers have changed."""
         for name in "_spaces", "_best":
             vars(self).pop(name, None)
 

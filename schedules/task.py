@@ -36,6 +36,9 @@ class Task(abc.ABC):
     def default(self) -> Config:
         """The config that is predicted to be fastest."""
 
+    def forget_estimates(self) -> None:  # noqa: B027
+        """For when the hardware model's numbers have changed."""
+
     def rivals(self) -> list[Config]:
         """The best configs of other kinds than the default, which small steps would not reach."""
         return []

@@ -33,6 +33,10 @@ class SlabsTask(Task):
         except (KeyError, TypeError, ValueError):
             raise ConfigError(f"not a list of {len(self.tasks)} kernels' configs") from None
 
+    def forget_estimates(self) -> None:
+        for task in self.tasks:
+            task.forget_estimates()
+
     def default(self) -> Config:
         return {_KERNELS: [task.default() for task in self.tasks]}
 

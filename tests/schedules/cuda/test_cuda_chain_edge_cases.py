@@ -10,6 +10,7 @@ from tensor_programs import CHAINS, CONTRACTIONS, errors, expected, mixed, qkv, 
 from tvm import te, topi
 
 import adjoint
+from adjoint.ir.expr import numpy_dtype
 from benchmarks import masked
 
 SHORT = CHAINS["causal"]._replace(arguments=qkv(1, 70))
@@ -84,6 +85,7 @@ def test_one_kernel_serves_every_length(device):
     assert sum(task.summary.startswith("chain") for task in plan.tasks) == 3
     function = function_for(plan)
 
+    assert function([np.zeros((2, 0, 16), numpy_dtype("bfloat16"))] * 4)[0].shape == (2, 0, 16)
     for heads, length in (2, 3), (1, 131):
         case = SHORT._replace(arguments=qkv(heads, length))
         arrays = step_of(case, "bfloat16")[2]

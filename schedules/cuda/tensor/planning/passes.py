@@ -65,7 +65,7 @@ class TensorPasses(OwnPasses):
         if self._use == "none":
             return flows
         gpu, sizes, packer = self._gpu, self._sizes, Packer(self._sizes)
-        self._halves.learn(flows)
+        self._halves.learn(flows, outputs)
         flows = each(flows, Chain, lambda chain: fed(chain, packer, sizes))
         flows = each(
             flows, Nest, lambda nest: [as_chain(nest, self._halves, packer, gpu, sizes) or nest]

@@ -21,11 +21,11 @@ class Halves:
         self._outputs, self._gpu = outputs, gpu
         self._from_halves, self._to_halves = set[Tensor](), set[Tensor]()
 
-    def learn(self, flows: Sequence[Flow]) -> None:
+    def learn(self, flows: Sequence[Flow], read_later: Collection[Tensor] = ()) -> None:
         for flow in flows:
             if any(map(self._comes_from_halves, flow.inputs)):
                 self._from_halves.update(flow.outputs)
-        kept_wide = set(self._outputs)
+        kept_wide = {*self._outputs, *(t for t in read_later if t not in self._to_halves)}
         for flow in reversed(flows):
             ends = (t for t in flow.outputs if t.dtype in HALVES or t not in kept_wide)
             self._to_halves.update(ends)
