@@ -304,6 +304,6 @@ def operator(seed: int, target: str = "llvm") -> tuple[str, list[Graph]]:
         return name, [tuner.training_step(inputs, output)]
     first = Pass(inputs, [output])
     second = first.backward(float_positions(inputs), [0])
-    saved = first.worth_saving(second)
+    saved = first.worth_saving(second, on_gpu=target != "llvm")
     arguments = [*read_by(second.outputs, second.inputs, saved), *saved]
     return name, [(inputs, [output, *saved]), (arguments, list(second.outputs))]

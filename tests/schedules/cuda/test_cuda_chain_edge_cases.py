@@ -12,6 +12,7 @@ from tvm import te, topi
 import adjoint
 from adjoint.ir.expr import numpy_dtype
 from benchmarks import masked
+from tuner.autograd.passes import Pass
 
 SHORT = CHAINS["causal"]._replace(arguments=qkv(1, 70))
 
@@ -90,3 +91,19 @@ def test_one_kernel_serves_every_length(device):
         case = SHORT._replace(arguments=qkv(heads, length))
         arrays = step_of(case, "bfloat16")[2]
         assert max(errors(function(arrays), expected(case, arrays))) < 1e-2
+
+
+def test_a_backward_pass_of_its_own_matches_the_forward_one_at_large_scores(run):
+    """Scores near 100 have steps of 0.5 in bfloat16, which a saved maximum would bring in."""
+    (*inputs, _), (output, *_), arrays = step_of(SHORT, "bfloat16")
+    arrays[:2] = [(array.astype("f4") + 5).astype(array.dtype) for array in arrays[:2]]
+    forward = Pass(inputs, [output])
+    backward = forward.backward((2,), (0,))
+    saved = forward.worth_saving(backward, on_gpu=True)
+
+    kept = run(inputs, [output, *saved], arrays[:3])[1:]
+    results = run(
+        [*inputs, *saved, backward.inputs[-1]], backward.outputs, [*arrays[:3], *kept, arrays[3]]
+    )
+
+    assert errors(results, expected(SHORT, arrays)[3:])[0] < 6e-3
