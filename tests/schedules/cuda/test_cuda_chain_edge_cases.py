@@ -93,8 +93,9 @@ def test_one_kernel_serves_every_length(device):
         assert max(errors(function(arrays), expected(case, arrays))) < 1e-2
 
 
-def test_a_backward_pass_of_its_own_matches_the_forward_one_at_large_scores(run):
+def test_a_backward_pass_of_its_own_matches_the_forward_one_at_large_scores(run, monkeypatch):
     """Scores near 100 have steps of 0.5 in bfloat16, which a saved maximum would bring in."""
+    monkeypatch.setattr("tuner.autograd.passes._SMALL", 0)  # or the scores themselves are saved
     (*inputs, _), (output, *_), arrays = step_of(SHORT, "bfloat16")
     arrays[:2] = [(array.astype("f4") + 5).astype(array.dtype) for array in arrays[:2]]
     forward = Pass(inputs, [output])
