@@ -13,14 +13,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from adjoint.ir import build
-from adjoint.ir.expr import INDEX, Expr, Tensor, axis, const, node
+from adjoint.ir.expr import INDEX, Expr, Tensor, axis, const, is_float, node, numpy_dtype
 from adjoint.ir.scan import axes_over, indices_of
 from adjoint.ir.stage import Flow
 from schedules.fusion.greedy import in_order
 from schedules.nests.nest import Nest, Write
 from schedules.work import Sizes
 
-_FEWEST_ROWS = 64  # of a slab that adds to sums, unless it is cut across a batch
+_FEWEST_ROWS = 64  # of a slab that adds to sums
 
 
 @dataclass(frozen=True)
@@ -106,18 +106,19 @@ class _Region:
             len(w.tensors) > 1 or w.tensors[0] in passed for w in sums
         ):
             return None
-        wanted = most_bytes if sums else most_bytes // 4  # each further slab adds to the sums again
-        rows = sizes.of(extent) * wanted // max(map(sizes.bytes, self.huge))
-        rows = 2 ** (max(rows, _FEWEST_ROWS if sums else 1).bit_length() - 1)
-        fits = rows * max(map(sizes.bytes, self.huge)) <= _FEWEST_ROWS * most_bytes * sizes.of(
-            extent
-        )
+        if not (rows := self._rows(extent, bool(sums), most_bytes, sizes)):
+            return None
         slab = {t: dims[t] for t in self.huge}
-        return (
-            _Cut({n: axes[n] for n in self.nests}, slab, sums, extent, rows)
-            if fits and rows < sizes.of(extent)
-            else None
-        )
+        return _Cut({n: axes[n] for n in self.nests}, slab, sums, extent, rows)
+
+    def _rows(self, extent: Expr, has_sums: bool, most_bytes: int, sizes: Sizes) -> int | None:
+        """Of one slab. Each further slab adds to any sums again, so then there are fewer."""
+        floats = (t.dtype for nest in self.nests for t in nest.inputs if is_float(t.dtype))
+        stored = min((numpy_dtype(dtype).itemsize for dtype in floats), default=4)
+        row_bytes = max(stored * max(map(sizes.elements, self.huge)) // sizes.of(extent), 1)
+        rows = most_bytes // (2 if has_sums else 4) // row_bytes
+        rows = 1 << (max(rows, _FEWEST_ROWS if has_sums else 1).bit_length() - 1)
+        return rows if row_bytes <= most_bytes and rows < sizes.of(extent) else None
 
 
 def _reached(

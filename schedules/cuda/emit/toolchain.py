@@ -32,6 +32,7 @@ Compiler = Callable[[str, str], tuple[bytes, str]]
 # TVM's source starts by including libcu++, which takes NVRTC longer than most kernels do.
 _STANDARD_HEADERS = re.compile(r"\A\s*#ifdef __CUDACC_RTC__\n.*?\n#else\n.*?\n#endif\n", re.DOTALL)
 _SPILLS = re.compile(r"Function properties for (\w+)\n.* (\d+) bytes spill stores")
+_STARVED = re.compile(r"insufficient register resources for the function '(\w+)'")  # of a wgmma
 _INTEGER_TYPES = "".join(
     f"typedef signed {name} int{bits}_t; typedef unsigned {name} uint{bits}_t;\n"
     for name, bits in [("char", 8), ("short", 16), ("int", 32), ("long long", 64)]
@@ -72,7 +73,8 @@ def without_spills(compiler: Compiler, source: str, arch: str) -> tuple[bytes, s
     while True:
         cubin, report = compiler(source, arch)
         relaxed = source
-        for name in (name for name, size in _SPILLS.findall(report) if int(size) > HARMLESS_SPILL):
+        spilling = [name for name, size in _SPILLS.findall(report) if int(size) > HARMLESS_SPILL]
+        for name in {*spilling, *_STARVED.findall(report)}:
             bounds = rf"(?<=, )(\d+)(?=\) {name}\()"
             relaxed = re.sub(bounds, lambda blocks: str(max(3 * int(blocks[1]) // 4, 1)), relaxed)
         if relaxed == source:

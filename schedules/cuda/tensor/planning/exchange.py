@@ -57,8 +57,8 @@ def _from_mix(chain: Chain, mix: Chain, rounded: Mapping[Tensor, Tensor]) -> Sta
         # An empty row has no terms, whatever its scale is.
         vanishes = build.eq(result, 0) | (build.eq(product.left, 0) if product.may_spoil else FALSE)
         term = product.left * result * product_of(scale)
-        # As written, an infinite factor meets terms of both signs, which gives NaN.
-        term = build.select(vanishes, 0, term + term * 0)
+        # As written, an infinite left operand meets terms of both signs, which gives NaN.
+        term = build.select(vanishes, 0, term) + product.left * 0
         axes, summed = axes_over(tensor.shape), axis("k0", product.depth.extent)
         names = {at: a for at, a in zip(write.index, axes, strict=True) if at.is_axis}
         term = build.substitute(term, names | {product.depth: summed})
