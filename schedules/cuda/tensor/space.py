@@ -39,17 +39,12 @@ class TensorSpace(SeededSpace[Blocking]):
     def __init__(self, recipe: Recipe, gpu: Gpu, sizes: Sizes) -> None:
         super().__init__(gpu)
         self._recipe, self._sizes, width = recipe, sizes, recipe.chain.width
-        self._width = (
-            FRAGMENT if width is None else round_up(max(sizes.of(width.extent), 1), FRAGMENT)
-        )
+        extent = 1 if width is None else max(sizes.of(width.extent), 1)
+        self._width = round_up(extent, FRAGMENT)
         self._is_fixed = width is None or width.extent.is_const
-        widths = {
-            *range(PANEL, min(self._width + PANEL, _WIDEST + 1), PANEL),
-            min(self._width, _WIDEST),
-        }
-        self._choices = _CHOICES | {
-            "width": (FRAGMENT,) if width is None else tuple(sorted(widths))
-        }
+        widest = min(self._width, _WIDEST)
+        panels = () if width is None else range(PANEL, widest + PANEL, PANEL)
+        self._choices = _CHOICES | {"width": tuple(sorted({*panels, widest}))}
 
     def seeds(self) -> Iterator[Blocking]:
         engines = [(False, False), (True, False), (True, True)]
@@ -110,10 +105,8 @@ class TensorSpace(SeededSpace[Blocking]):
         if point.crowded:
             blocks = costs.resident(gpu) + 1
             allowed = gpu.registers_allowed(blocks * point.threads)
-            if (
-                allowed < _SQUEEZED * costs.registers
-                or gpu.resident_blocks(point.threads, allowed, costs.shared_bytes) < blocks
-            ):
+            room = gpu.resident_blocks(point.threads, allowed, costs.shared_bytes)
+            if allowed < _SQUEEZED * costs.registers or room < blocks:
                 raise ConfigError(f"{blocks} blocks do not fit a multiprocessor")
             costs.instructions *= costs.registers / allowed
             costs.registers = allowed

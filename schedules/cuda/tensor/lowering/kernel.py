@@ -7,6 +7,7 @@ for each step:
     sums += weights * value tiles
 """
 
+import functools
 from collections.abc import Collection, Iterator
 
 from adjoint.ir import build
@@ -53,13 +54,9 @@ class ChainKernel:
         chain, blocking, shared = self._chain, self._blocking, self._shared
         for write in self._layout.recipe.scatters:
             results.fill(write)
-        columns = (
-            self._first * blocking.columns,
-            build.maximum(
-                build.minimum(self._stop * blocking.columns, chain.column.extent),
-                self._first * blocking.columns,
-            ),
-        )
+        start = self._first * blocking.columns
+        end = build.minimum(self._stop * blocking.columns, chain.column.extent)
+        columns = start, build.maximum(end, start)
         stores = self._stores(needed, results)
         epilogue = Epilogue(self._layout, shared, self._thread, self._origins, columns, stores)
         steps = Loop(self._step, list(self._one_step()), self._first, self._stop)
@@ -105,11 +102,10 @@ class ChainKernel:
             stop = build.minimum(stop, first + share)
         yield Assign([(self._first, first), (self._stop, build.maximum(stop, first))])
         yield self._shared.prologue()
+        rows = {self._chain.row: self._origins[self._chain.row]}
         for tile in self._layout.tiles.values():
             if not tile.is_streamed:
-                yield from self._shared.filled(
-                    tile, const(0), {self._chain.row: self._origins[self._chain.row]}
-                )
+                yield from self._shared.filled(tile, const(0), rows)
         early = axis("early", blocking.ahead)
         yield Loop(early, list(self._fetched(self._first + early)))
         yield from self._points.prologue()
@@ -147,27 +143,18 @@ class ChainKernel:
 
     def _multiplied(self) -> Iterator[Statement]:
         for product, sums in self._points.products.items():
-            left, right = (
-                View(t, self._stage, product.depth) for t in self._layout.operands(product)
-            )
+            tiles = self._layout.operands(product)
+            left, right = (View(tile, self._stage, product.depth) for tile in tiles)
             depth = round_up(product.depth.extent.value, FRAGMENT)
             yield from self._engine.multiply(sums, left, right, depth, fresh=True)
 
     def _mixed(self) -> Iterator[Statement]:
-        layout, column = self._layout, self._chain.column
+        layout, depth = self._layout, self._blocking.columns
+        view = functools.partial(View, stage=self._stage, along=self._chain.column)
         for n, mix in enumerate(layout.recipe.mixes):
-            right, sums = (
-                View(layout.values(mix), self._stage, column),
-                (self._parts or self._sums)[n],
-            )
-            left = (
-                self._points.weights[n]
-                if self._chain.products
-                else View(layout.weights(mix), self._stage, column)
-            )
-            yield from self._engine.multiply(
-                sums, left, right, self._blocking.columns, bool(self._parts)
-            )
+            left = self._points.weights[n] if self._chain.products else view(layout.weights(mix))
+            right, sums = view(layout.values(mix)), (self._parts or self._sums)[n]
+            yield from self._engine.multiply(sums, left, right, depth, fresh=bool(self._parts))
 
     def _between(self) -> Iterator[Statement]:
         points, columns = self._points, self._blocking.columns

@@ -9,7 +9,6 @@ from adjoint.ir import build
 from adjoint.ir.expr import HALVES, Expr, Tensor, walk
 from adjoint.ir.stage import Node, Nodes, Stage, equations_in, map_of
 from schedules.cuda.gpu import Gpu
-from schedules.cuda.tensor.chain import Chain
 from schedules.cuda.tensor.planning.planes import Plane
 from schedules.cuda.tensor.planning.precision import Halves
 from schedules.cuda.tensor.planning.readers import Readers
@@ -56,8 +55,12 @@ class _Walker:
         self._reduced: set[Tensor] = set()  # by chains, to one value for each row
 
     def planes_under(self, tensors: Collection[Tensor]) -> set[Tensor]:
+        return self._planes.keys() & self._sources(tensors)
+
+    def _sources(self, tensors: Collection[Tensor]) -> set[Tensor]:
+        """What is read in their place, once the maps are inlined."""
         read = (self._maps[t].inputs if t in self._maps else (t,) for t in tensors)
-        return self._planes.keys() & set().union(*read)
+        return set[Tensor]().union(*read)
 
     def visited(self, node: Node) -> Iterator[Node]:
         """The nodes in its place. Those that nothing then reads are pruned later."""
@@ -80,21 +83,23 @@ class _Walker:
         elif not stage.reducer:
             self._maps[tensor] = stage
         else:
-            chain, *rest = (
-                self._readers.chain_of(stage) if self._planes.keys() & stage.inputs else [stage]
-            )
-            if isinstance(chain, Chain) and not fits(chain, self._gpu, sizes):
-                raise Unfit
-            self._reduced.update(stage.outputs if getattr(chain, "width", None) is None else ())
-            yield from (chain, *rest)
+            yield from self._reducing(stage)
+
+    def _reducing(self, stage: Stage) -> Nodes:
+        if self._planes.keys().isdisjoint(stage.inputs):  # inlining has simplified them away
+            return [stage]
+        chain, rest = self._readers.chain_of(stage)
+        if not fits(chain, self._gpu, self._sizes):
+            raise Unfit
+        if chain.width is None:
+            self._reduced.update(stage.outputs)
+        return [chain, *rest]
 
     def _is_wide(self, stage: Stage) -> bool:
         """Whether it spreads smaller tensors over a plane, as a mask or a bias does."""
         size = self._sizes.elements(stage.outputs[0])
-        sources = (self._maps[t].inputs if t in self._maps else (t,) for t in stage.inputs)
-        return size >= self._smallest and all(
-            2 * self._sizes.elements(t) <= size for own in sources for t in own
-        )
+        largest = max(map(self._sizes.elements, self._sources(stage.inputs)), default=0)
+        return size >= max(self._smallest, 2 * largest)
 
     def _rounds_a_result(self, stage: Stage) -> bool:
         match stage.values[0]:
@@ -110,9 +115,8 @@ class _Walker:
                 return _widened(expr.args[0], unrounded)
             if expr.op != "load" or not (source := self._maps.get(expr.value)):
                 return None
-            value = build.substitute(
-                source.values[0], dict(zip(source.axes, expr.args, strict=True))
-            )
+            point = dict(zip(source.axes, expr.args, strict=True))
+            value = build.substitute(source.values[0], point)
             from_data = (b for b in build.conjuncts(build.in_bounds(expr)) if b.tensors)
             value = build.select(build.all_of(from_data), value, 0)
             unrounded.update((e, e.args[0]) for e in _branches(value) if _is_rounding(e))
@@ -134,9 +138,9 @@ def _is_rounding(expr: Expr) -> bool:
 
 
 def _branches(value: Expr) -> list[Expr]:
-    return (
-        [b for arm in value.args[1:] for b in _branches(arm)] if value.op == "select" else [value]
-    )
+    if value.op != "select":
+        return [value]
+    return [branch for arm in value.args[1:] for branch in _branches(arm)]
 
 
 def _widened(value: Expr, unrounded: Mapping[Expr, Expr]) -> Expr:

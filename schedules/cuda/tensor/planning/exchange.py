@@ -46,11 +46,9 @@ def _from_mix(chain: Chain, mix: Chain, rounded: Mapping[Tensor, Tensor]) -> Sta
         if weights is None or product.depth is not mix.width:
             continue
         scale = without(factors_of(write.values[0]), [product.tile, *weights])
-        if (
-            scale is None
-            or product.value is not product.tile
-            or any(chain.column in f.vars for f in scale)
-        ):
+        if scale is None or product.value is not product.tile:
+            continue
+        if any(chain.column in factor.vars for factor in scale):
             continue
         (tensor,), (source,) = write.tensors, mixed.tensors
         result = build.cast(rounded.get(source, source)[mixed.index], "float32")

@@ -24,33 +24,26 @@ def with_narrow_results(flows: Sequence[Flow], outputs: Collection[Tensor]) -> l
         for expr in walk(exprs):
             for read in (arg for arg in expr.args if arg.op == "load"):
                 uses[read.value].add(expr.dtype if expr.op == "cast" else None)
-    made = (
-        t for flow in flows if isinstance(flow, Chain) and not flow.products for t in flow.outputs
-    )
+    lone = (flow for flow in flows if isinstance(flow, Chain) and not flow.products)
     narrow = {
         tensor: replace(tensor, dtype=dtype)
-        for tensor in made
+        for chain in lone
+        for tensor in chain.outputs
         for dtype in HALVES
         if uses[tensor] == {dtype} and tensor not in outputs
     }
 
     def rule(expr: Expr) -> Expr | None:
-        read = expr.args[0] if expr.op == "cast" else expr
-        return (
-            narrow[read.value][read.args]
-            if read is not expr and read.op == "load" and read.value in narrow
-            else None
-        )
+        match expr:
+            case Expr("cast", (Expr("load") as read,)) if read.value in narrow:
+                return narrow[read.value][read.args]
+        return None
 
     result: list[Flow] = []
     for flow in flows:
-        is_reader = not narrow.keys().isdisjoint(flow.inputs)
-        result.append(
-            flow.rewritten(functools.partial(build.transform, rule=rule))
-            if isinstance(flow, Nest) and is_reader
-            else flow
-        )
-        result += [_rounding(t, narrow[t]) for t in flow.outputs if t in narrow]
+        if isinstance(flow, Nest) and not narrow.keys().isdisjoint(flow.inputs):
+            flow = flow.rewritten(functools.partial(build.transform, rule=rule))
+        result += [flow, *(_rounding(t, narrow[t]) for t in flow.outputs if t in narrow)]
     return result
 
 

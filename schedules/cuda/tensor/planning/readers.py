@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from adjoint.ir import build, index
+from adjoint.ir import build, index, reducers
 from adjoint.ir.expr import Expr, Tensor, axis, is_float, walk
 from adjoint.ir.scan import axes_over, indices_of
 from adjoint.ir.stage import Nodes, Stage
@@ -23,7 +23,7 @@ class Readers:
         self._planes, self._halves, self._sizes = planes, halves, sizes
         self._products: dict[tuple[Expr, ...], Product] = {}
 
-    def chain_of(self, stage: Stage) -> Nodes:
+    def chain_of(self, stage: Stage) -> tuple[Chain, Nodes]:
         """The chain, and a stage for what it leaves to be summed. Raises Unfit."""
         nest = self._on_the_plane(Nest.of(stage))
         (write,), reads = nest.writes, self._reads(nest)
@@ -50,7 +50,7 @@ class Readers:
             rest.append(total)
         nest = Nest(nest.axes, (write,), nest.where).substituted(names | parts, ())
         axes = tuple(names[a] for a in batch), names[row], names[column], width if wide else None
-        return [self._chain(nest, *axes), *rest]
+        return self._chain(nest, *axes), rest
 
     def _reads(self, nest: Nest) -> list[Expr]:
         return [read for read in nest.reads if read.value in self._planes]
@@ -68,17 +68,11 @@ class Readers:
             plane, (write,) = self._planes[read.value], nest.writes
             if (end := plane.ends_of(read)[side]).is_axis:
                 continue
-            solvable = (a for a in write.indexed if index.coefficient(end, a) in (1, -1))
-            if (
-                (old := next(solvable, None)) is None
-                or end.tensors
-                or len(end.vars & write.indexed) > 1
-            ):
+            old, *others = end.vars & write.indexed or [end]
+            sign = index.coefficient(end, old) if old.is_axis else None
+            if others or end.tensors or not sign or abs(sign) != 1:
                 raise Unfit
-            new, sign = (
-                axis(f"end{side}", plane.axes[side].extent),
-                index.coefficient(end, old) or 1,
-            )
+            new = axis(f"end{side}", plane.axes[side].extent)
             value, inside = (new - end) * sign + old, (end >= 0) & (end < new.extent)
             if not build.implies(nest.where, inside):
                 raise Unfit
@@ -99,12 +93,7 @@ class Readers:
 
     def _width(self, write: Write, axes: Sequence[Expr]) -> list[Expr]:
         """The kept axes that only the second operand has."""
-        if (
-            write.cover
-            or not write.reducer
-            or write.reducer.kind != "sum"
-            or write.values[0].dtype != "float32"
-        ):
+        if write.cover or write.reducer != reducers.simple("sum", "float32"):
             return []
         weights = filter(self._is_on_planes, factors_of(unguarded(write.values[0])))
         free = write.indexed.difference(*(weight.vars for weight in weights))
@@ -120,11 +109,8 @@ class Readers:
         values = build.transform(values, lambda expr: _with_reciprocal(expr, {row, column}))
         operands = (r.value for r in nest.reads if width in r.vars)
         precision = self._precision(reads, self._halves.are_rough(operands))
-        writes, used = (
-            (replace(write, values=tuple(values)),),
-            tuple(dict.fromkeys(products.values())),
-        )
-        return Chain(batch, row, column, width, writes, *precision, nest.where, used)
+        write, used = replace(write, values=tuple(values)), tuple(dict.fromkeys(products.values()))
+        return Chain(batch, row, column, width, (write,), *precision, nest.where, used)
 
     def _precision(self, reads: Sequence[Expr], is_rough: bool) -> Precision:
         first, *others = {self._planes[read.value].rounding for read in reads}
