@@ -99,12 +99,12 @@ class _Region:
                     return None
                 if access.args[dims.setdefault(access.value, access.args.index(row))] is not row:
                     return None
-        sums = [
-            w for nest, row in axes.items() for w in nest.writes if row not in w.owned or w.cover
-        ]
-        if len(axes) < len(self.nests) or any(
-            len(w.tensors) > 1 or w.tensors[0] in passed for w in sums
-        ):
+        writes = [(write, row) for nest, row in axes.items() for write in nest.writes]
+        sums = [write for write, row in writes if row not in write.owned or write.cover]
+        # The last slab may reach beyond the rows, where its stores must then be out of bounds.
+        bounded = all(w in sums or (row, extent) in _dimensions(w) for w, row in writes)
+        addable = all(len(write.tensors) == 1 and write.tensors[0] not in passed for write in sums)
+        if len(axes) < len(self.nests) or not bounded or not addable:
             return None
         if not (rows := self._rows(extent, bool(sums), most_bytes, sizes)):
             return None
@@ -119,6 +119,10 @@ class _Region:
         rows = most_bytes // (2 if has_sums else 4) // row_bytes
         rows = 1 << (max(rows, _FEWEST_ROWS if has_sums else 1).bit_length() - 1)
         return rows if row_bytes <= most_bytes and rows < sizes.of(extent) else None
+
+
+def _dimensions(write: Write) -> list[tuple[Expr, Expr]]:
+    return list(zip(write.index, write.tensors[0].shape, strict=True))
 
 
 def _reached(
@@ -178,7 +182,8 @@ class _Cut:
         def within(expr: Expr) -> Expr | None:
             if expr.op != "load" or expr.value not in small:
                 return None
-            return small[expr.value][tuple(row if at is place else at for at in expr.args)]
+            dim = self.dims[expr.value]
+            return small[expr.value][*expr.args[:dim], row, *expr.args[dim + 1 :]]
 
         nest = nest.substituted({old: place}, [row if a is old else a for a in nest.axes])
         nest = nest.rewritten(lambda exprs: build.transform(exprs, within))

@@ -162,6 +162,14 @@ CHAINS = {
 }
 
 
+def matching(a, b):
+    log_p = topi.nn.log_softmax(topi.matmul(a, b, transp_b=True))
+    return te.compute(a.shape[:1], lambda i: log_p[i, i])
+
+
+MATCHING = Case(matching, lambda t, a, b: (a @ b.T).log_softmax(1).diagonal(), [(200, 8)] * 2)
+
+
 def convolution(stride, shapes):
     return Case(
         lambda x, w: topi.nn.conv2d_nchw(x, w, stride, 1, 1),

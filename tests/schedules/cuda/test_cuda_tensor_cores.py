@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 from cuda_tools import emulator_for, needs_emulator, plan_of
-from tensor_programs import CHAINS, CONTRACTIONS, errors, expected, step_of
+from tensor_programs import CHAINS, CONTRACTIONS, MATCHING, errors, expected, step_of
 from tvm import te, topi
 
 from adjoint.ir.expr import numpy_dtype
@@ -146,8 +146,9 @@ def test_distances_between_near_points_far_from_the_origin(run):
         ),
         (CHAINS["soft_nearest"]._replace(arguments=[(300, 16), (260, 16), (260,)]), "float32"),
         (CHAINS["causal"], "float64"),
+        (MATCHING, "float64"),
     ],
-    ids=["deep", "distances", "float64"],
+    ids=["deep", "distances", "float64", "diagonal"],
 )
 def test_a_plane_that_no_chain_serves_is_computed_in_slabs(device, case, dtype, monkeypatch):
     monkeypatch.setattr(TensorPasses, "slab_bytes", 1)
