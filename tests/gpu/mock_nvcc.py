@@ -12,7 +12,6 @@ sys.path.insert(0, str(EMULATOR))
 from emulated_source import translate  # noqa: E402
 
 arch = next(word for word in sys.argv if word.startswith("-arch=")).removeprefix("-arch=")
-arch = arch.removesuffix("a")
 cubin, source = map(Path, sys.argv[-2:])
 text, _ = translate(source.read_text(), "*({kind}*)values[{n}]")
 folder = Path(os.environ["MOCK_FOLDER"])

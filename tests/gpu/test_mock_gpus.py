@@ -54,15 +54,14 @@ with pytest.raises(ValueError, match="there is no cuda:3"):
 @pytest.mark.skipif(bool(architectures()), reason="the files are to hold CUDA C")
 def test_a_tensor_core_kernel_loads_only_where_it_can_run(mock, tmp_path):
     a, b = te.placeholder((4096, 4096), "float16"), te.placeholder((4096, 4096), "float16")
-    targets = {"hopper": {"arch": "sm_90"}, "large": {"arch": "sm_80"}}
+    targets = {"large": {"arch": "sm_80"}}
     targets["portable"] = {"arch": "sm_80", "max_shared_memory_per_block": 99 * 2**10}
     for name, target in targets.items():
         tuner.compile([a, b], [topi.matmul(a, b)], {"kind": "cuda", **target}).save(tmp_path / name)
     script = f"""
 import pytest, tuner
-for name, lacked in ("hopper", "wgmma"), ("large", "shared memory"):
-    with pytest.raises(tuner.HardwareError, match=f"is sm_120, which lacks.*{{lacked}}"):
-        tuner.load({str(tmp_path)!r} + "/" + name)
+with pytest.raises(tuner.HardwareError, match="is sm_120, which lacks.*shared memory"):
+    tuner.load({str(tmp_path / "large")!r})
 assert tuner.load({str(tmp_path / "portable")!r}).signature
 """
     run_python(script, **mock | {"MOCK_GPUS": "120"})

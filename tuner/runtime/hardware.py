@@ -12,7 +12,7 @@ import msgspec
 import tvm
 
 from schedules.cuda.emit import toolchain
-from schedules.gpus import architectures, capability, most_shared_bytes, runs_on
+from schedules.gpus import architectures, most_shared_bytes, runs_on
 from schedules.machine import Machine, absent_features, emitted_features
 from schedules.resources import available_cores
 from tuner.errors import HardwareError
@@ -25,7 +25,6 @@ class Requirements(msgspec.Struct, frozen=True):
     cpu_features: tuple[str, ...] = ()
     gpu_arch: str | None = None
     shared_bytes: int = 0  # in one block
-    hopper: bool = False
 
     @classmethod
     def of(cls, machine: Machine, source: str = "") -> Requirements:
@@ -33,8 +32,8 @@ class Requirements(msgspec.Struct, frozen=True):
         features = emitted_features(machine.cpu_features)
         if machine.kind != "cuda":
             return cls(_processor(triple), features)
-        own = toolchain.shared_bytes(source), toolchain.needs_hopper(source)
-        return cls(_processor(triple), features, machine.target["arch"], *own)
+        arch = machine.target["arch"]
+        return cls(_processor(triple), features, arch, toolchain.shared_bytes(source))
 
     def gpus(self) -> list[int]:
         """Those of this machine that can run the code."""
@@ -46,8 +45,6 @@ class Requirements(msgspec.Struct, frozen=True):
 
     def lacked_by(self, arch: str) -> str | None:
         """What rules out an architecture, even if the source were compiled for it."""
-        if self.hopper and capability(arch) != 90:
-            return "wgmma"
         too_little = self.shared_bytes > most_shared_bytes(arch)
         return f"{self.shared_bytes} bytes of shared memory for a block" if too_little else None
 

@@ -32,16 +32,10 @@ Compiler = Callable[[str, str], tuple[bytes, str]]
 # TVM's source starts by including libcu++, which takes NVRTC longer than most kernels do.
 _STANDARD_HEADERS = re.compile(r"\A\s*#ifdef __CUDACC_RTC__\n.*?\n#else\n.*?\n#endif\n", re.DOTALL)
 _SPILLS = re.compile(r"Function properties for (\w+)\n.* (\d+) bytes spill stores")
-_STARVED = re.compile(r"insufficient register resources for the function '(\w+)'")  # of a wgmma
 _INTEGER_TYPES = "".join(
     f"typedef signed {name} int{bits}_t; typedef unsigned {name} uint{bits}_t;\n"
     for name, bits in [("char", 8), ("short", 16), ("int", 32), ("long long", 64)]
 )
-
-
-def needs_hopper(source: str) -> bool:
-    """No later generation has wgmma."""
-    return "wgmma.mma_async" in source
 
 
 def shared_bytes(source: str) -> int:
@@ -69,12 +63,11 @@ def install() -> None:
 def without_spills(compiler: Compiler, source: str, arch: str) -> tuple[bytes, str]:
     """Raises each kernel's cap on registers, if it has one, until next to nothing spills."""
     source = str(source)
-    arch = "sm_90a" if needs_hopper(source) else arch
     while True:
         cubin, report = compiler(source, arch)
         relaxed = source
         spilling = [name for name, size in _SPILLS.findall(report) if int(size) > HARMLESS_SPILL]
-        for name in {*spilling, *_STARVED.findall(report)}:
+        for name in set(spilling):
             bounds = rf"(?<=, )(\d+)(?=\) {name}\()"
             relaxed = re.sub(bounds, lambda blocks: str(max(3 * int(blocks[1]) // 4, 1)), relaxed)
         if relaxed == source:

@@ -13,7 +13,6 @@ class Constants:
     barrier_latency: float = 40.0
     shuffle_latency: float = 75.0
     block_start: float = 300.0
-    wgmma_latency: float = 100.0
     stall: float = 1.6  # between the instructions of a warp that runs alone
     # Instructions
     prologue: float = 30.0
@@ -26,8 +25,6 @@ class Constants:
     squeezed: float = 0.85  # and if it must
     # Shares and factors
     l2_speedup: float = 1.8  # over device memory
-    wgmma_speedup: float = 1.5  # over mma
-    drained: float = 0.1  # of a wgmma's time, lost when each step waits for it
     exposed: float = 0.04  # of each resource's time, which overlaps with no other's
     spill: float = 8.0  # added for each share of the registers beyond `squeezed`
     odd_block: float = 0.007  # added for a block of few or partial warps

@@ -4,8 +4,8 @@ from adjoint.ir.expr import Expr, walk
 from schedules.cuda.gpu import EXPECTED, WARP, Gpu, ceil_div, round_up
 from schedules.cuda.model.constants import FITTED
 from schedules.cuda.model.seconds import Costs
-from schedules.cuda.tensor.layout import FRAGMENT, GROUP, Layout
-from schedules.cuda.tensor.lowering.engines import piece_pairs
+from schedules.cuda.tensor.layout import FRAGMENT, Layout
+from schedules.cuda.tensor.lowering.products import piece_pairs
 from schedules.cuda.tensor.operands import CHUNK
 from schedules.cuda.tensor.ranges import skipping_masks
 from schedules.nests.masks import density
@@ -54,7 +54,7 @@ def _registers(layout: Layout) -> float:
     products, weights = points * len(chain.products), points * mixes * chain.pieces / 2
     tiles = [tile for tile in layout.tiles.values() if tile.is_streamed]
     copies = sum(tile.lines * tile.length for tile in tiles) / (CHUNK * blocking.threads)
-    fragments = 0 if blocking.wgmma else 8 * (blocking.fragments + 1) * chain.pieces
+    fragments = 8 * (blocking.fragments + 1) * chain.pieces
     return 28 + sums + max(products, weights) + min(products, weights) / 2 + copies + fragments
 
 
@@ -73,22 +73,11 @@ def _count_multiplications(costs: Costs, layout: Layout, steps: int, gpu: Gpu) -
     for left, right, is_loaded, columns, depth in shapes:
         turns, pairs = steps * round_up(depth, FRAGMENT) / FRAGMENT, len(piece_pairs(left, right))
         products = turns * pairs * blocking.fragments * FRAGMENT**2 * columns
-        if blocking.wgmma:
-            lines = pairs * blocking.fragments * (FRAGMENT * is_loaded + columns / GROUP)
-            costs.instructions += 4 * turns * pairs * blocking.fragments
-            products /= FITTED.wgmma_speedup
-        else:
-            lines = left * blocking.fragments * FRAGMENT * is_loaded + right * columns
-            costs.instructions += turns * (
-                pairs * blocking.fragments * columns / 8 + lines / FRAGMENT
-            )
+        lines = left * blocking.fragments * FRAGMENT * is_loaded + right * columns
+        costs.instructions += turns * (pairs * blocking.fragments * columns / 8 + lines / FRAGMENT)
         costs.tensor_products += products
         costs.memory_cycles += turns * lines * 2 * FRAGMENT / _SHARED_BYTES_A_CYCLE
         costs.waits += products * _SCHEDULERS / gpu.tensor_lanes
-    if blocking.wgmma:
-        waits = bool(chain.products) + (not blocking.overlap)
-        costs.tensor_products *= 1 + FITTED.drained * (not blocking.overlap)
-        costs.waits += steps * waits * FITTED.wgmma_latency
 
 
 def _count_copies(costs: Costs, layout: Layout, steps: int) -> None:

@@ -18,8 +18,6 @@ FRAGMENT = 16
 """The rows that a warp multiplies at once, and the terms of each sum that it adds."""
 PANEL = 64
 """The elements in a line of 128 bytes, within which chunks are swizzled."""
-GROUP = 4
-"""The warps that issue a wgmma together."""
 PADDING = 8
 """Words after each row of results, so that the rows of a fragment fall in different banks."""
 
@@ -33,8 +31,6 @@ class Blocking(NamedTuple):
     width: int  # of one block's results
     stages: int  # steps whose operands are in shared memory at once
     splits: int  # blocks that share out the columns
-    wgmma: bool
-    overlap: bool  # a step's last wgmma runs on into the next step
     crowded: bool  # the registers are capped, so that one more block fits a multiprocessor
     cached: bool  # a window's copies pass through L1, where the next tap may find them
 
@@ -49,7 +45,7 @@ class Blocking(NamedTuple):
     @property
     def ahead(self) -> int:
         """The steps by which copies lead."""
-        return self.stages - 1 - self.overlap
+        return self.stages - 1
 
     def to_json(self) -> Config:
         return {MARKER: self._asdict()}

@@ -13,7 +13,7 @@ from schedules.cuda.model.seconds import Costs
 from schedules.cuda.spaces.seeded import SeededSpace
 from schedules.cuda.tensor.chain import Chain
 from schedules.cuda.tensor.costs import costs_of
-from schedules.cuda.tensor.layout import FRAGMENT, GROUP, PANEL, Blocking, Layout
+from schedules.cuda.tensor.layout import FRAGMENT, PANEL, Blocking, Layout
 from schedules.cuda.tensor.lowering.kernel import ChainKernel
 from schedules.cuda.tensor.recipe import Recipe
 from schedules.task import Config, ConfigError
@@ -25,8 +25,6 @@ _CHOICES = {
     "columns": (32, 64, 128, 256),
     "stages": (2, 3, 4, 5, 6),
     "splits": (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 44, 64, 88, 128, 192, 256),
-    "wgmma": (False, True),
-    "overlap": (False, True),
     "crowded": (False, True),
     "cached": (False, True),
 }
@@ -47,22 +45,17 @@ class TensorSpace(SeededSpace[Blocking]):
         self._choices = _CHOICES | {"width": tuple(sorted({*panels, widest}))}
 
     def seeds(self) -> Iterator[Blocking]:
-        engines = [(False, False), (True, False), (True, True)]
         widths = self._choices["width"]
-        knobs = (2, 4, 8), (1, 2), (32, 64), {*widths[:2], widths[-1]}, (1, 16), engines
-        for warps, fragments, columns, width, splits, (wgmma, overlap) in itertools.product(*knobs):
-            yield Blocking(
-                warps, fragments, columns, width, 2 + overlap, splits, wgmma, overlap, False, False
-            )
+        sizes = (2, 4, 8), (1, 2), (32, 64), {*widths[:2], widths[-1]}, (2,), (1, 16)
+        return map(Blocking._make, itertools.product(*sizes, (False,), (False,)))
 
     def family(self, point: Blocking) -> Hashable:
-        return point.wgmma, point.warps, point.fragments
+        return point.warps, point.fragments
 
     def moves(self) -> Iterator[Callable[[Blocking], Blocking]]:
         for knob, step in itertools.product(self._choices, (1, -1)):
             yield functools.partial(self._moved, {knob: step})
         for step in 1, -1:
-            yield functools.partial(self._moved, {"overlap": step, "stages": step})
             yield functools.partial(self._moved, {"warps": step, "fragments": -step})
 
     def _moved(self, steps: dict[str, int], point: Blocking) -> Blocking:
@@ -77,15 +70,11 @@ class TensorSpace(SeededSpace[Blocking]):
         chain, is_whole = recipe.chain, self._is_fixed and point.width >= self._width
         if any(getattr(point, knob) not in choices for knob, choices in _CHOICES.items()):
             return f"the choices are {_CHOICES}"
-        if point.threads > gpu.block_threads or point.ahead < 1:
-            return f"a block has at most {gpu.block_threads} threads, and copies ahead"
-        step = FRAGMENT if chain.width is None or (is_whole and not point.wgmma) else PANEL
+        if point.threads > gpu.block_threads:
+            return f"a block has at most {gpu.block_threads} threads"
+        step = FRAGMENT if chain.width is None or is_whole else PANEL
         if point.width % step or point.width > _WIDEST:
             return f"the width is a multiple of {step}, up to {_WIDEST}"
-        if point.wgmma and (gpu.arch != 90 or point.warps % GROUP):
-            return f"wgmma needs sm_90, and warps in groups of {GROUP}"
-        if point.overlap and (not point.wgmma or chain.pieces > 2 or not recipe.mixes):
-            return "only a wgmma that adds to 16-bit sums can run on"
         steps = ceil_div(self._sizes.of(chain.column.extent), point.columns)
         if point.splits > (max(steps, 1) if recipe.splits else 1):
             return f"{point.splits} blocks cannot share out these columns"

@@ -18,17 +18,11 @@ _INSTRUCTIONS = {
     r"rcp\.approx\.ftz\.f32": "__d = 1 / __value",
     r"cvt\.rn\.(\w+)x2\.f32": "__d = ptx_pack({0}, __a, __b)",
     r"cp\.async\.c[ag]\..*, (\d+), %2": "ptx_copy(__dst_mem, __src_mem, {0}, __src_size)",
-    r"cp\.async\.commit_group": "ptx_commit(COPIES)",
-    r"cp\.async\.wait_group (\d+)": "ptx_wait(COPIES, {0})",
-    r"fence\.proxy\.async\.shared::cta": "ptx_publish()",
+    r"cp\.async\.commit_group": "ptx_commit()",
+    r"cp\.async\.wait_group (\d+)": "ptx_wait({0})",
     r"ldmatrix\.sync\.aligned\.m8n8\.x4\.shared": "ptx_ldmatrix(x, false)",
     r"ldmatrix\.sync\.aligned\.m8n8\.x4\.trans\.shared": "ptx_ldmatrix(x, true)",
     r"mma\.sync\.aligned\.m16n8k(\d+)\.row\.col\.f32\.(\w+)": "ptx_mma(x, {0}, {1})",
-    r"wgmma\.fence": "",
-    r"wgmma\.commit_group": "ptx_commit(PRODUCTS)",
-    r"wgmma\.wait_group\.sync\.aligned (\d+)": "ptx_wait(PRODUCTS, {0})",
-    r".*m64n(\d+)k16\.f32\.(\w+).* ps0, 1, 1, (\d), (\d);": "ptx_wgmma(x, {0}, {1}, {2}, {3})",
-    r".*m64n(\d+)k16\.f32\.(\w+).* ps0, 1, 1, (\d);": "ptx_wgmma(x, {0}, {1}, IN_REGISTERS, {2})",
 }
 
 

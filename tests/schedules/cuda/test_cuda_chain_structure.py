@@ -63,7 +63,6 @@ def test_a_result_is_rounded_in_the_kernel_that_sums_it():
     "change",
     [
         {"warps": 3},
-        {"warps": 2},
         {"columns": 256},
         {"stages": 1},
         {"width": 80},
@@ -74,7 +73,8 @@ def test_a_result_is_rounded_in_the_kernel_that_sums_it():
 )
 def test_a_config_outside_the_space_is_refused(change):
     task = plan_for("matmul").tasks[0]
-    knobs = task.default()["mma"] | {"warps": 8, "fragments": 1, "width": 256, "wgmma": True}
+    knobs = task.default()["mma"] | {"warps": 8, "fragments": 1, "width": 256}
+    assert task.estimate({"mma": knobs}) > 0
     with pytest.raises(ConfigError):
         task.estimate({"mma": knobs | change})
 
@@ -92,4 +92,3 @@ def test_the_defaults_keep_their_values_in_registers(name, arch):
 
     in_memory = re.findall(r"(\d+) bytes (?:stack frame|spill stores)", report)
     assert max(map(int, in_memory)) <= toolchain.HARMLESS_SPILL
-    assert "serialized" not in report  # as ptxas says of a wgmma that it must wait for

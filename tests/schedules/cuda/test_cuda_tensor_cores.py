@@ -24,21 +24,17 @@ def no_second_try(monkeypatch):
     monkeypatch.setattr(epilogue, "reduced", lambda *_: [])
 
 
-def drawn_configs(plan, seed, **knobs):
-    """Random ones for the tensor-core kernels, with these knobs where the space has such."""
-    rng, configs = random.Random(seed), {}
-    for task in (task for task in plan.tasks if isinstance(task, ChainTask)):
-        drawn = [task.sample(rng) for _ in range(40)]
-        wanted = (config for config in drawn if knobs.items() <= config["mma"].items())
-        configs[task.key] = next(wanted, drawn[0])
+def drawn_configs(plan, seed):
+    rng = random.Random(seed)
+    configs = {task.key: task.sample(rng) for task in plan.tasks if isinstance(task, ChainTask)}
     print(*configs.values(), sep="\n")
     return configs
 
 
-def assert_right(case, dtype, target, function_for, seed=None, **knobs):
+def assert_right(case, dtype, target, function_for, seed=None):
     inputs, outputs, arrays = step_of(case, dtype)
     plan = plan_of(inputs, outputs, target)
-    results = function_for(plan, {} if seed is None else drawn_configs(plan, seed, **knobs))(arrays)
+    results = function_for(plan, {} if seed is None else drawn_configs(plan, seed))(arrays)
     assert max(errors(results, expected(case, arrays))) < TOLERANCE[dtype]
     return plan
 
@@ -51,12 +47,11 @@ def test_a_step_under_the_default_configs(device, name, no_second_try):
     assert len(chains) >= 2 and all(bool(chain.products) == (name in CHAINS) for chain in chains)
 
 
-@pytest.mark.parametrize("wgmma", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(CASES)))
 @pytest.mark.sweep
-def test_a_step_under_random_configs(device, name, seed, wgmma, no_second_try):
-    dtype = ("bfloat16", "float16")[(seed + wgmma) % 2]
-    assert_right(CASES[name], dtype, *device, seed, wgmma=wgmma)
+def test_a_step_under_random_configs(device, name, seed, dtype, no_second_try):
+    assert_right(CASES[name], dtype, *device, 2 * seed + (dtype == "float16"))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +60,7 @@ def test_a_step_under_random_configs(device, name, seed, wgmma, no_second_try):
 )
 @pytest.mark.sweep
 def test_a_float32_chain_keeps_all_its_bits(device, name, seed, no_second_try):
-    plan = assert_right(CASES[name], "float32", *device, seed, wgmma=bool(seed % 2))
+    plan = assert_right(CASES[name], "float32", *device, seed)
     assert any(isinstance(task, ChainTask) for task in plan.tasks)
 
 

@@ -6,7 +6,7 @@ from adjoint.ir import build
 from adjoint.ir.expr import Expr, axis, const, node
 from schedules.code.statements import Allocate, Assign, If, Loop, Statement, cell, with_cells
 from schedules.cuda.tensor.chain import Chain, Product
-from schedules.cuda.tensor.lowering.engines import registers
+from schedules.cuda.tensor.lowering.products import registers
 from schedules.nests.nest import Write
 
 Point = Mapping[Expr, Expr]

@@ -16,8 +16,8 @@ from schedules.cuda.gpu import ceil_div
 from schedules.cuda.lowering.positions import pieces
 from schedules.cuda.tensor.layout import PADDING, Layout
 from schedules.cuda.tensor.lowering.as_written import Point, evaluated, reduced
-from schedules.cuda.tensor.lowering.engines import Sums, registers
 from schedules.cuda.tensor.lowering.points import Points, across_lanes, own_column, own_row
+from schedules.cuda.tensor.lowering.products import Sums, registers
 from schedules.cuda.tensor.lowering.shared import Origins, Shared
 from schedules.cuda.tensor.operands import CHUNK
 from schedules.cuda.tensor.recipe import Result

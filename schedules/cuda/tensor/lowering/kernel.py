@@ -19,9 +19,9 @@ from schedules.cuda.lowering.helper_nests import Results
 from schedules.cuda.lowering.positions import pieces
 from schedules.cuda.tensor.chain import Product
 from schedules.cuda.tensor.layout import FRAGMENT, Layout
-from schedules.cuda.tensor.lowering.engines import Mma, Sums, View, Wgmma
 from schedules.cuda.tensor.lowering.epilogue import Epilogue
 from schedules.cuda.tensor.lowering.points import Points
+from schedules.cuda.tensor.lowering.products import Mma, Sums, View
 from schedules.cuda.tensor.lowering.shared import Shared
 from schedules.cuda.tensor.ranges import Ranges, lengthens
 from schedules.nests.nest import Nest
@@ -42,7 +42,7 @@ class ChainKernel:
         self._stage, self._origin = step % blocking.stages, step * blocking.columns
         self._first, self._stop = (axis(name, step.extent + 1) for name in ("first", "stop"))
         self._shared = shared = Shared(layout, thread, self._copies_ahead)
-        self._engine = (Wgmma if blocking.wgmma else Mma)(layout, shared, thread, gpu.arch)
+        self._mma = Mma(layout, shared, thread, gpu.arch)
         self._ranges = Ranges(chain, self._rows, blocking.rows)
         origin = self._origins[chain.row], self._origin
         self._points = Points(layout, shared, thread, origin, self._stage)
@@ -59,15 +59,13 @@ class ChainKernel:
         columns = start, build.maximum(end, start)
         stores = self._stores(needed, results)
         epilogue = Epilogue(self._layout, shared, self._thread, self._origins, columns, stores)
-        steps = Loop(self._step, list(self._one_step()), self._first, self._stop)
         body = [
             *self._prologue(results),
-            # If the wait were also reached with no step taken, ptxas would wait after each wgmma.
-            If(self._first < self._stop, [steps, *self._engine.wait()]),
+            Loop(self._step, list(self._one_step()), self._first, self._stop),
             *self._copying("wait_group", 0),
             *epilogue.statements(self._points, self._sums),
         ]
-        local = [*self._points.scratch, *self._engine.scratch, *epilogue.scratch]
+        local = [*self._points.scratch, *self._mma.scratch, *epilogue.scratch]
         local += [sums.tensor for sums in self._sums + self._parts]
         rows = self._rows
         if rows.is_axis and lengthens(chain):  # the longest start first, so that none ends late
@@ -128,17 +126,13 @@ class ChainKernel:
         yield from self._copying("commit_group")
 
     def _one_step(self) -> Iterator[Statement]:
-        blocking, engine = self._blocking, self._engine
-        yield from (*self._copying("wait_group", blocking.ahead - 1), *engine.publish(), BARRIER)
-        fetch = list(self._fetched(self._step + blocking.ahead))
-        # A wgmma runs while its warps go on, so it starts before they turn to the copies.
-        first = engine.issued(list(self._multiplied() if self._chain.products else self._mixed()))
-        yield from [*first, *fetch] if blocking.wgmma else [*fetch, *first]
+        ahead = self._blocking.ahead
+        yield from (*self._copying("wait_group", ahead - 1), BARRIER)
+        yield from self._fetched(self._step + ahead)
         if self._chain.products:
-            yield from engine.wait()
+            yield from self._multiplied()
             yield from self._between()
-            yield from engine.issued(list(self._mixed()))
-        yield from engine.wait(int(blocking.overlap))
+        yield from self._mixed()
         yield from self._corrected() if self._parts else ()
 
     def _multiplied(self) -> Iterator[Statement]:
@@ -146,7 +140,7 @@ class ChainKernel:
             tiles = self._layout.operands(product)
             left, right = (View(tile, self._stage, product.depth) for tile in tiles)
             depth = round_up(product.depth.extent.value, FRAGMENT)
-            yield from self._engine.multiply(sums, left, right, depth, fresh=True)
+            yield from self._mma.multiply(sums, left, right, depth, fresh=True)
 
     def _mixed(self) -> Iterator[Statement]:
         layout, depth = self._layout, self._blocking.columns
@@ -154,7 +148,7 @@ class ChainKernel:
         for n, mix in enumerate(layout.recipe.mixes):
             left = self._points.weights[n] if self._chain.products else view(layout.weights(mix))
             right, sums = view(layout.values(mix)), (self._parts or self._sums)[n]
-            yield from self._engine.multiply(sums, left, right, depth, fresh=bool(self._parts))
+            yield from self._mma.multiply(sums, left, right, depth, fresh=bool(self._parts))
 
     def _between(self) -> Iterator[Statement]:
         points, columns = self._points, self._blocking.columns

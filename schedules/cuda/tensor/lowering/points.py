@@ -13,7 +13,7 @@ from schedules.cuda.gpu import WARP
 from schedules.cuda.tensor.chain import Product
 from schedules.cuda.tensor.layout import FRAGMENT, Layout
 from schedules.cuda.tensor.lowering.as_written import evaluated, summed
-from schedules.cuda.tensor.lowering.engines import Sums, Weights, registers
+from schedules.cuda.tensor.lowering.products import Sums, Weights, registers
 from schedules.cuda.tensor.lowering.shared import Shared, in_pieces
 from schedules.cuda.tensor.recipe import Total, parts_where
 

@@ -1,7 +1,7 @@
 """The block's shared memory, as swizzled tiles.
 
 A tile's line of 64 elements is 8 chunks. Chunk c of line n lies at place c ^ (n % 8), so that the
-same chunk of 8 lines falls in 8 different banks. This is also the layout that wgmma expects.
+same chunk of 8 lines falls in 8 different banks.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,18 +40,12 @@ class Shared:
     def written(self, word: Expr, value: Expr) -> tuple[Expr, Expr]:
         return cell(self.tensor, word), build.call("reinterpret", value, dtype="uint32")
 
-    def corner(self, tile: Tile, stage: Expr, piece: int, line: Expr, chunk: Expr) -> Expr:
-        """A chunk's word, were it not swizzled."""
+    def word(self, tile: Tile, stage: Expr, piece: int, line: Expr, chunk: Expr) -> Expr:
         start = (stage if tile.is_streamed else const(0)) * tile.words + tile.start
         panel = chunk // _CHUNKS * (tile.lines * _LINE_WORDS) + piece * tile.piece_words
-        return start + panel + line * _LINE_WORDS + chunk % _CHUNKS * _CHUNK_WORDS
-
-    def word(self, tile: Tile, stage: Expr, piece: int, line: Expr, chunk: Expr) -> Expr:
         pair = tuple(build.cast(x % _CHUNKS, "int32") for x in (chunk, line))
         place = build.cast(node("bitxor", pair, "int32", None, (0, _CHUNKS - 1)), INDEX)
-        return (
-            self.corner(tile, stage, piece, line, chunk // _CHUNKS * _CHUNKS) + place * _CHUNK_WORDS
-        )
+        return start + panel + line * _LINE_WORDS + place * _CHUNK_WORDS
 
     def vector_word(self, read: Expr, stage: Expr, column: Expr) -> Expr:
         return stage * self._layout.blocking.columns + column + self._layout.vectors[read]

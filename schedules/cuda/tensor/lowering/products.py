@@ -1,25 +1,20 @@
-"""The two ways to multiply tiles: a warp's mma on fragments that it loads, and Hopper's wgmma.
+"""Multiplies tiles with mma, on fragments that each warp loads.
 
-Both keep results alike. Of each 16 x 8 results, lane 4 g + t has rows g and g + 8, and columns
-2 t and 2 t + 1. Two such neighbours, in 16 bits, are the left operand of another product.
+Of each 16 x 8 results, lane 4 g + t has rows g and g + 8, and columns 2 t and 2 t + 1. Two such
+neighbours, in 16 bits, are the left operand of another product.
 """
 
-import abc
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from adjoint.ir import build
-from adjoint.ir.expr import FALSE, TRUE, Expr, Tensor, const, node
+from adjoint.ir.expr import Expr, Tensor, const
 from schedules.code.statements import Assign, Statement, cell
 from schedules.cuda.emit.statements import PTX_TYPES, Ptx
 from schedules.cuda.gpu import WARP
-from schedules.cuda.tensor.layout import FRAGMENT, GROUP, PANEL, Layout, Tile
+from schedules.cuda.tensor.layout import FRAGMENT, Layout, Tile
 from schedules.cuda.tensor.lowering.shared import Shared
 from schedules.cuda.tensor.operands import CHUNK
-
-_LINE_BYTES = 2 * PANEL
-_SWIZZLED_LINES = 1 << 62 | (8 * _LINE_BYTES >> 4) << 32  # a descriptor's mode and stride
 
 
 def registers(name: str, count: int, dtype: str) -> Tensor:
@@ -85,39 +80,17 @@ def piece_pairs(left: int, right: int) -> list[tuple[int, int]]:
     return sorted((pair for pair in pairs if sum(pair) < max(left, right)), key=sum, reverse=True)
 
 
-class Engine(abc.ABC):
+class Mma:
     def __init__(self, layout: Layout, shared: Shared, thread: Expr, arch: int) -> None:
-        self._blocking, self._shared, self._thread, self._arch = (
-            layout.blocking,
-            shared,
-            thread,
-            arch,
-        )
+        self._blocking, self._arch = layout.blocking, arch
+        self._shared, self._thread = shared, thread
         self._type = PTX_TYPES[layout.chain.dtype]
         self.scratch: list[Tensor] = []
 
-    @abc.abstractmethod
     def multiply(
         self, sums: Sums, left: View | Weights, right: View, depth: int, fresh: bool
     ) -> Iterator[Statement]:
-        """Adds to `sums`, or replaces them if `fresh`. They are ready after `wait`."""
-
-    def issued(self, multiplications: list[Statement]) -> list[Statement]:
-        return multiplications
-
-    def wait(self, pending: int = 0) -> list[Statement]:
-        """Until no more than the last `pending` issues are running."""
-        return []
-
-    def publish(self) -> list[Statement]:
-        """Before the barrier after which the thread's writes to shared memory are multiplied."""
-        return []
-
-
-class Mma(Engine):
-    def multiply(
-        self, sums: Sums, left: View | Weights, right: View, depth: int, fresh: bool
-    ) -> Iterator[Statement]:
+        """Adds to `sums`, or replaces them if `fresh`."""
         blocking, pairs = self._blocking, piece_pairs(left.pieces, right.pieces)
         if fresh:
             yield sums.cleared()
@@ -162,48 +135,3 @@ class Mma(Engine):
         else:
             for n in (0, 1):
                 yield Ptx.of(name.format(8), *sums, *left[2 * n : 2 * n + 2], right[n], *sums)
-
-
-class Wgmma(Engine):
-    def multiply(
-        self, sums: Sums, left: View | Weights, right: View, depth: int, fresh: bool
-    ) -> Iterator[Statement]:
-        blocking, kind = self._blocking, self._type
-        name = f"wgmma.mma_async.sync.aligned.m64n{sums.columns}k16.f32.{kind}.{kind}"
-        turns = itertools.product(piece_pairs(left.pieces, right.pieces), range(depth // FRAGMENT))
-        for (turn, ((a, b), k)), fragment in itertools.product(
-            enumerate(turns), range(blocking.fragments)
-        ):
-            flags = [int(right.is_transposed)]
-            if isinstance(left, Weights):
-                operands = left.fragment(a, fragment, k)
-            else:
-                warp = self._thread // (GROUP * WARP) * GROUP + fragment * blocking.warps
-                operands = [self._descriptor(left, a, warp * FRAGMENT, k)]
-                flags.insert(0, int(left.is_transposed))
-            operands += [
-                self._descriptor(right, b, const(0), k),
-                FALSE if fresh and not turn else TRUE,
-            ]
-            yield Ptx.of(name, *sums.of_fragment(fragment), *operands, 1, 1, *flags)
-
-    def _descriptor(self, view: View, piece: int, first: Expr, k: int) -> Expr:
-        """Its low word has the address, and the distance between panels, in units of 16 bytes."""
-        place = view.place(first, const(k * FRAGMENT))
-        start = self._shared.base + self._shared.corner(view.tile, view.stage, piece, *place) // 4
-        leading = view.tile.lines * _LINE_BYTES >> 4 if view.is_transposed else 1
-        low = node("cast", (build.cast(start + (leading << 16), "uint32"),), "uint64")
-        return build.call("bitor", low, const(_SWIZZLED_LINES, "uint64"))
-
-    def issued(self, multiplications: list[Statement]) -> list[Statement]:
-        fence, commit = (
-            Ptx.of("wgmma.fence.sync.aligned"),
-            Ptx.of("wgmma.commit_group.sync.aligned"),
-        )
-        return [fence, *multiplications, commit] if multiplications else []
-
-    def wait(self, pending: int = 0) -> list[Statement]:
-        return [Ptx.of("wgmma.wait_group.sync.aligned", pending)]
-
-    def publish(self) -> list[Statement]:
-        return [Ptx.of("fence.proxy.async.shared::cta")]
