@@ -66,8 +66,8 @@ def without_spills(compiler: Compiler, source: str, arch: str) -> tuple[bytes, s
     while True:
         cubin, report = compiler(source, arch)
         relaxed = source
-        spilling = [name for name, size in _SPILLS.findall(report) if int(size) > HARMLESS_SPILL]
-        for name in set(spilling):
+        spilling = {name for name, size in _SPILLS.findall(report) if int(size) > HARMLESS_SPILL}
+        for name in spilling:
             bounds = rf"(?<=, )(\d+)(?=\) {name}\()"
             relaxed = re.sub(bounds, lambda blocks: str(max(3 * int(blocks[1]) // 4, 1)), relaxed)
         if relaxed == source:
